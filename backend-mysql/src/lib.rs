@@ -1,0 +1,1 @@
+//! A Millpond connection pool for MySQL and MariaDB.

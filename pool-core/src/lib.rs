@@ -1,0 +1,1 @@
+//! The driver-agnostic core of the Millpond connection pool.

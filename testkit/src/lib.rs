@@ -1,0 +1,1 @@
+//! Throwaway servers, a fault relay and the conformance suite.

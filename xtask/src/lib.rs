@@ -1,0 +1,1 @@
+//! Launches the project's demo, tests, simulation and benchmarks.

@@ -1,0 +1,132 @@
+//! What is known about a piece of SQL before it is sent.
+
+bitflags::bitflags! {
+    /// What a scan of the tokens found. No fact at all means a plain read.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Facts: u16 {
+        // Suspicions: being wrong about one costs a reset or a retry.
+        const MAY_LEAVE_STATE = 1;
+        const MAY_HAVE_EFFECTS = 1 << 1;
+        const MAY_CHANGE_NAMESPACE = 1 << 2;
+        const MAY_DROP_PREPARED = 1 << 3;
+        const MAY_GENERATE_ID = 1 << 4;
+        const READS_ID = 1 << 5;
+        const READS_LEFTOVERS = 1 << 6;
+        const TRANSACTION_STATE = 1 << 7;
+        // Certainties: these get a statement refused.
+        const WRITES = 1 << 8;
+        const NEEDS_HELD = 1 << 9;
+        const BEGINS = 1 << 10;
+        const ENDS = 1 << 11;
+        const SETS_SESSION = 1 << 12;
+        const COMMITS_IMPLICITLY = 1 << 13;
+        const SEVERAL = 1 << 14;
+    }
+}
+
+/// Whether a statement changes stored data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// A plain statement that only reads, so it is safe to run twice.
+    Read,
+    /// Certainly a write: DML (also in a CTE), DDL, `SELECT INTO`, `nextval()`.
+    Write,
+    /// Neither is proven: `CALL`, an unknown function, a locking read, `SET`.
+    Unknown,
+}
+
+/// What [`classify`](super::classify) found. For several statements it covers them all.
+///
+/// The `may_` methods err towards `true`. Those that get a statement refused err towards `false`,
+/// and the statement is then not plain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict(pub(super) Facts);
+
+impl Verdict {
+    /// One statement whose tokens prove that it leaves no session state, other than
+    /// [a generated id](Self::may_generate_id) and [leftovers](Self::reads_leftovers).
+    pub fn is_plain(self) -> bool {
+        self.leaves_nothing_after_transaction() && !self.0.contains(Facts::TRANSACTION_STATE)
+    }
+
+    /// Plain, or sets only what the end of the enclosing transaction undoes: `SET LOCAL`,
+    /// `set_config(.., true)`, savepoints, PostgreSQL's `LOCK` and `SET TRANSACTION`.
+    pub fn leaves_nothing_after_transaction(self) -> bool {
+        !self.0.intersects(Facts::MAY_LEAVE_STATE | Facts::SEVERAL)
+    }
+
+    /// Whether it reads or writes.
+    pub fn access(self) -> Access {
+        if self.0.contains(Facts::WRITES) {
+            Access::Write
+        } else if self.is_plain() && !self.0.contains(Facts::MAY_HAVE_EFFECTS) {
+            Access::Read
+        } else {
+            Access::Unknown
+        }
+    }
+
+    /// Makes sense only on a held connection: `BEGIN`, `COMMIT`, `SET`, `USE`, `LISTEN`, session
+    /// locks, temporary tables, `LAST_INSERT_ID()`, `lastval()`.
+    ///
+    /// A script that stands on its own, such as `BEGIN; ...; COMMIT` or `SET ...; UPDATE ...`,
+    /// does not need one.
+    pub fn needs_held_connection(self) -> bool {
+        self.0.contains(Facts::NEEDS_HELD)
+    }
+
+    /// Begins a transaction: `BEGIN`, `START TRANSACTION`, `XA START`, `COMMIT AND CHAIN`.
+    pub fn begins_transaction(self) -> bool {
+        self.0.contains(Facts::BEGINS)
+    }
+
+    /// Ends a transaction: `COMMIT`, `ROLLBACK` (but not to a savepoint), `PREPARE TRANSACTION`.
+    pub fn ends_transaction(self) -> bool {
+        self.0.contains(Facts::ENDS)
+    }
+
+    /// Certainly sets state that outlives the transaction, which a transaction pooler would hand
+    /// to a stranger.
+    pub fn sets_session_state(self) -> bool {
+        self.0.contains(Facts::SETS_SESSION)
+    }
+
+    /// MySQL commits the open transaction when it runs this: DDL, `LOCK TABLES`, `BEGIN`,
+    /// `SET autocommit`.
+    pub fn commits_implicitly(self) -> bool {
+        self.0.contains(Facts::COMMITS_IMPLICITLY)
+    }
+
+    /// May change what an unqualified name means: the database, search path or role, if only
+    /// until the transaction ends.
+    pub fn may_change_namespace(self) -> bool {
+        self.0.contains(Facts::MAY_CHANGE_NAMESPACE)
+    }
+
+    /// Drops statements that the driver prepared: PostgreSQL's `DEALLOCATE` and `DISCARD ALL`.
+    pub fn may_drop_prepared(self) -> bool {
+        self.0.contains(Facts::MAY_DROP_PREPARED)
+    }
+
+    /// May change what `LAST_INSERT_ID()`, `lastval()` or `currval()` return.
+    pub fn may_generate_id(self) -> bool {
+        self.0.contains(Facts::MAY_GENERATE_ID)
+    }
+
+    /// Asks for an id that an earlier statement generated: `LAST_INSERT_ID()`, `@@identity`,
+    /// `lastval()`, `currval()`, `PREVIOUS VALUE FOR`. Such a statement can still be plain.
+    pub fn reads_id(self) -> bool {
+        self.0.contains(Facts::READS_ID)
+    }
+
+    /// Asks about an earlier statement, which even a plain read changes: `FOUND_ROWS()`,
+    /// `ROW_COUNT()`, `SHOW WARNINGS`, `@@warning_count`, `GET DIAGNOSTICS`. MySQL only.
+    pub fn reads_leftovers(self) -> bool {
+        self.0.contains(Facts::READS_LEFTOVERS)
+    }
+
+    /// Holds more than one statement. A trailing semicolon does not count.
+    pub fn has_several_statements(self) -> bool {
+        self.0.contains(Facts::SEVERAL)
+    }
+}

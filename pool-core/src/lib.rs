@@ -2,3 +2,11 @@
 
 #[cfg(feature = "classing")]
 pub mod classing;
+
+mod backend;
+mod error;
+mod settings;
+
+pub use backend::{Backend, Condition, Context, Inspection, ServerLimits, Spare};
+pub use error::{BoxError, Error, ErrorKind};
+pub use settings::{Config, Limit, Names, Reset, Settings, Validation};

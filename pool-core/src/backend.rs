@@ -1,0 +1,193 @@
+//! What the pool needs from a driver.
+
+use std::fmt;
+use std::future::{Future, ready};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::time::Instant;
+
+use crate::{BoxError, Config, Error};
+
+/// Opens, checks, resets and closes one kind of connection.
+///
+/// The pool calls the async methods from tasks of its own, never from a caller's. It bounds each by
+/// `connect_timeout`, and treats a panic as a failure.
+pub trait Backend: Send + Sync + 'static {
+    /// What a lease holds.
+    type Connection: Send + 'static;
+    /// The driver's error.
+    type Error: Into<BoxError> + 'static;
+
+    /// Opens a connection.
+    ///
+    /// An error of kind [`Rejected`](crate::ErrorKind::Rejected) or
+    /// [`Config`](crate::ErrorKind::Config) reaches waiters at once. They ride out the first
+    /// `outage_grace` of any other.
+    ///
+    /// If cancelled, it must leave no socket or task behind.
+    fn dial(
+        &self,
+        context: &Context,
+    ) -> impl Future<Output = Result<Self::Connection, Error<Self::Error>>> + Send;
+
+    /// Proves that the connection is alive, by a reply from the server.
+    ///
+    /// If cancelled, the connection is dropped without [`close`](Self::close).
+    fn check(
+        &self,
+        connection: &mut Self::Connection,
+    ) -> impl Future<Output = Result<(), Error<Self::Error>>> + Send;
+
+    /// Undoes whatever a borrower left behind. Success also counts as a check, which is all that
+    /// the default does.
+    ///
+    /// If cancelled, the connection is dropped without [`close`](Self::close).
+    fn reset(
+        &self,
+        connection: &mut Self::Connection,
+        _context: &Context,
+    ) -> impl Future<Output = Result<(), Error<Self::Error>>> + Send {
+        self.check(connection)
+    }
+
+    /// Takes the session as it now is for the clean one, and reports the server's limits. It runs
+    /// after each dial and reset, and after any hook.
+    ///
+    /// If cancelled, the connection is dropped without [`close`](Self::close).
+    fn settle(
+        &self,
+        _connection: &mut Self::Connection,
+    ) -> impl Future<Output = Result<ServerLimits, Error<Self::Error>>> + Send {
+        ready(Ok(ServerLimits::default()))
+    }
+
+    /// Says goodbye. The connection may be in any state: dead, or still running a statement.
+    ///
+    /// If cancelled, dropping the connection must free its socket and its tasks.
+    fn close(
+        &self,
+        connection: Self::Connection,
+        _context: &Context,
+    ) -> impl Future<Output = ()> + Send {
+        async move { drop(connection) }
+    }
+
+    /// Whether an idle connection is known to have been closed. Asked before each loan, so it must
+    /// be quick and do no I/O.
+    fn is_closed(&self, _connection: &Self::Connection) -> bool {
+        false
+    }
+
+    /// What a returning connection needs. Asked when a lease is dropped, so it must be quick, do no
+    /// I/O and work outside a runtime.
+    fn inspect(&self, _connection: &mut Self::Connection) -> Inspection {
+        Inspection::default()
+    }
+
+    /// The default for the `trust_window` setting. [`Duration::MAX`] suits connections that cannot
+    /// die.
+    fn trust_window(&self) -> Duration {
+        Duration::from_millis(500)
+    }
+
+    /// How many times `connect_timeout` one dial may take: the number of hosts that it tries.
+    fn dial_rounds(&self) -> u32 {
+        1
+    }
+}
+
+/// A backend's view of a connection that a borrower gives back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Inspection {
+    /// What has to happen before the next loan.
+    pub condition: Condition,
+    /// When the server last replied on it, if the backend saw that. It renews the trust window.
+    pub replied_at: Option<Instant>,
+}
+
+/// What a returning connection needs before it is lent again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    /// Nothing.
+    #[default]
+    Clean,
+    /// A check.
+    Doubtful,
+    /// A reset.
+    Dirty,
+    /// It cannot be used again, which says nothing about the other connections.
+    Spent,
+    /// It has died, so every other connection is suspect.
+    Dead,
+}
+
+/// What a connection has learned about its server.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ServerLimits {
+    /// How long the server lets this session sit idle.
+    pub idle: Option<Duration>,
+    /// How many connections the server allows this user.
+    pub connections: Option<usize>,
+}
+
+/// A backend's handle on the pool that it serves. It is cheap to clone, and keeps no connection
+/// open.
+#[derive(Clone)]
+pub struct Context(Arc<ContextInner>);
+
+struct ContextInner {
+    config: Config,
+    spare: Arc<Mutex<()>>,
+    suspect_all: Box<dyn Fn() + Send + Sync>,
+}
+
+/// The right to open the pool's one connection beyond `max_size`, until this is dropped.
+#[derive(Debug)]
+#[must_use]
+pub struct Spare {
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Context {
+    /// A context that belongs to no pool, for trying a backend's methods on their own.
+    pub fn detached(config: Config) -> Self {
+        Self::new(config, || ())
+    }
+
+    pub(crate) fn new(config: Config, suspect_all: impl Fn() + Send + Sync + 'static) -> Self {
+        Self(Arc::new(ContextInner {
+            config,
+            spare: Arc::default(),
+            suspect_all: Box::new(suspect_all),
+        }))
+    }
+
+    /// The settings that the pool was built with.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// Waits for the spare connection's permit, which serves cancels and inquiries in turn. Hold it
+    /// briefly, and under a deadline.
+    pub async fn spare(&self) -> Spare {
+        Spare {
+            _turn: Arc::clone(&self.0.spare).lock_owned().await,
+        }
+    }
+
+    /// Puts every connection under a check before its next loan. Call it when a call is overdue or
+    /// abandoned, or when the server closes a connection unasked.
+    pub fn suspect_all(&self) {
+        (self.0.suspect_all)();
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("config", self.config())
+            .finish_non_exhaustive()
+    }
+}

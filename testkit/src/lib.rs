@@ -1,1 +1,33 @@
-//! Throwaway servers, a fault relay and the conformance suite.
+//! Throwaway database servers and a fault relay, for tests, the demo and benchmarks.
+//!
+//! Everything here panics when it fails, with the server's log where there is one.
+//!
+//! ```no_run
+//! # async fn example() {
+//! use millpond_testkit::{Fault, Kind, Relay, Server};
+//!
+//! let server = Server::start(Kind::Postgres).await;
+//! let relay = Relay::to(server.addr());
+//! let url = server.account().url_via(relay.addr());
+//! // ... connect to `url`, then:
+//! relay.existing(Fault::Swallow);
+//! server.restart().await;
+//! # }
+//! ```
+
+mod account;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod admin;
+mod port;
+mod relay;
+mod server;
+mod wait;
+
+pub use account::Account;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+pub use admin::{Admin, Session};
+pub use millpond_programs::{Kind, Program, is_root};
+pub use port::Port;
+pub use relay::{Fault, Link, Relay, Times};
+pub use server::{PgBouncer, Server, ServerBuilder};
+pub use wait::{PATIENCE, eventually};

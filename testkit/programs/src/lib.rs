@@ -3,6 +3,7 @@
 //! Apart from the testkit so that `xtask`, which needs only this, compiles quickly.
 
 use std::env;
+use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -81,7 +82,7 @@ impl Program {
     pub fn path(self) -> PathBuf {
         self.find().unwrap_or_else(|| {
             panic!(
-                "{self:?} is not installed: run `cargo xtask test`, or `{}`",
+                "{self} is not installed: run `cargo xtask test`, or `{}`",
                 self.install_hint()
             )
         })
@@ -124,6 +125,19 @@ impl Program {
                 Some(vec![create])
             }
         }
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Postgres => "PostgreSQL",
+            Self::Postgres18 => "PostgreSQL 18",
+            Self::MariaDb => "MariaDB",
+            Self::OracleMysql => "Oracle's MySQL",
+            Self::OracleMysqlClient => "Oracle's mysql client",
+            tool => tool.file_and_source().0,
+        })
     }
 }
 

@@ -1,0 +1,113 @@
+//! `cargo xtask`: launches the project's demo, tests, simulation and benchmarks.
+
+mod needs;
+mod test;
+
+use std::env;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use millpond_programs::Kind;
+
+const USAGE: &str = "\
+Usage: cargo xtask COMMAND
+
+  demo [postgres | mysql | URL]  Watch the pool at work: on SQLite, on a throwaway server
+                                 that restarts in mid-run, or reading from your own database
+  test [--matrix] [FILTER]       Find or install the servers, then run every test;
+                                 --matrix repeats the server tests on all four servers
+  sim [ARGS]                     Run the fault simulation (try --help)
+  bench [ARGS]                   Run the benchmarks (try --help)";
+
+/// Whether the command succeeded, or why it could not be run.
+type Outcome = Result<bool, String>;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let outcome = match arguments.as_slice() {
+        [] | ["help" | "--help" | "-h"] | ["test" | "demo", "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(true)
+        }
+        ["demo", rest @ ..] => demo(rest),
+        ["test", rest @ ..] => test::run(rest),
+        ["sim", rest @ ..] => sim(rest),
+        ["bench", rest @ ..] => run(cargo("run", "bench").args(["--release", "--"]).args(rest)),
+        [other, ..] => Err(format!("there is no command `{other}`\n\n{USAGE}")),
+    };
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(message) => {
+            eprintln!("error: {message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn demo(arguments: &[&str]) -> Outcome {
+    let mut command = cargo("run", ".");
+    command.args(["--package", "millpond-demo"]);
+    // Only the driver that this run needs is built.
+    let target = arguments.first().copied().unwrap_or("sqlite");
+    let feature = match target.split(':').next().unwrap_or(target) {
+        "mysql" | "mariadb" => "mysql",
+        "postgres" | "postgresql" => "postgres",
+        // libpq's `host=... user=...`
+        _ if target.contains('=') && !target.contains('?') => "postgres",
+        _ => "sqlite",
+    };
+    match target {
+        "postgres" | "postgresql" => needs::server(Kind::Postgres).map(drop)?,
+        "mysql" | "mariadb" => needs::server(Kind::Mysql).map(drop)?,
+        _ => {}
+    }
+    // Cargo would echo the URL, password and all.
+    eprintln!("Building the demo");
+    run(command
+        .args([
+            "--quiet",
+            "--no-default-features",
+            "--features",
+            feature,
+            "--",
+        ])
+        .args(arguments))
+}
+
+fn sim(arguments: &[&str]) -> Outcome {
+    let mut command = cargo("run", ".");
+    command.args(["--profile", "sim", "--package", "millpond-sim"]);
+    if arguments.contains(&"--real") {
+        needs::server(Kind::Postgres)?;
+        command.args(["--features", "real"]);
+    }
+    run(command.arg("--").args(arguments))
+}
+
+/// `cargo SUBCOMMAND` for the workspace in this folder of the project.
+fn cargo(subcommand: &str, folder: &str) -> Command {
+    let project = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask lies in the project");
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command
+        .args([subcommand, "--manifest-path"])
+        .arg(project.join(folder).join("Cargo.toml"));
+    // Build scripts that watch these would rebuild whenever plain cargo and xtask take turns.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+fn run(command: &mut Command) -> Outcome {
+    let status = command
+        .status()
+        .map_err(|error| format!("cannot run {}: {error}", command.get_program().display()))?;
+    Ok(status.success())
+}

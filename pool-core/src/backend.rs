@@ -3,12 +3,15 @@
 use std::fmt;
 use std::future::{Future, ready};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::Instant;
 
 use crate::{BoxError, Config, Error};
+
+pub(crate) const DEFAULT_TRUST_WINDOW: Duration = Duration::from_millis(500);
 
 /// Opens, checks, resets and closes one kind of connection.
 ///
@@ -89,7 +92,7 @@ pub trait Backend: Send + Sync + 'static {
     /// The default for the `trust_window` setting. [`Duration::MAX`] suits connections that cannot
     /// die.
     fn trust_window(&self) -> Duration {
-        Duration::from_millis(500)
+        DEFAULT_TRUST_WINDOW
     }
 
     /// How many times `connect_timeout` one dial may take: the number of hosts that it tries.
@@ -140,6 +143,7 @@ pub struct Context(Arc<ContextInner>);
 struct ContextInner {
     config: Config,
     spare: Arc<Mutex<()>>,
+    retries: AtomicU64,
     suspect_all: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -160,6 +164,7 @@ impl Context {
         Self(Arc::new(ContextInner {
             config,
             spare: Arc::default(),
+            retries: AtomicU64::new(0),
             suspect_all: Box::new(suspect_all),
         }))
     }
@@ -181,6 +186,15 @@ impl Context {
     /// abandoned, or when the server closes a connection unasked.
     pub fn suspect_all(&self) {
         (self.0.suspect_all)();
+    }
+
+    /// Counts a read or a transaction that is run again, for the statistics.
+    pub fn count_retry(&self) {
+        self.0.retries.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn retries(&self) -> u64 {
+        self.0.retries.load(Ordering::Relaxed)
     }
 }
 

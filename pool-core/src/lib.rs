@@ -5,8 +5,23 @@ pub mod classing;
 
 mod backend;
 mod error;
+mod fn_backend;
+mod forward;
+mod machine;
 mod settings;
+mod shell;
+pub mod stats;
 
 pub use backend::{Backend, Condition, Context, Inspection, ServerLimits, Spare};
 pub use error::{BoxError, Error, ErrorKind};
+pub use fn_backend::FnBackend;
 pub use settings::{Config, Limit, Names, Reset, Settings, Validation};
+pub use shell::acquire::Acquire;
+pub use shell::blocking::{block_on, refuse_async_thread};
+pub use shell::builder::Builder;
+pub use shell::health::Health;
+pub use shell::holders::Holder;
+pub use shell::hooks::BoxFuture;
+pub use shell::lease::Lease;
+pub use shell::pool::Pool;
+pub use stats::Stats;

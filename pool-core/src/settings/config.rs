@@ -37,6 +37,7 @@ pub struct Config {
     pub transaction_retries: usize,
     pub harmless_functions: Vec<String>,
     pub own_runtime: bool,
+    pub jitter_seed: u64,
 }
 
 impl Config {
@@ -89,6 +90,7 @@ impl Config {
             )?,
             harmless_functions: set.harmless_functions.clone().unwrap_or_default().0,
             own_runtime: set.own_runtime.unwrap_or(false),
+            jitter_seed: set.jitter_seed.unwrap_or_else(|| fastrand::u64(..)),
         })
     }
 

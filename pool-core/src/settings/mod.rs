@@ -66,6 +66,8 @@ macro_rules! with_settings {
             /// Runs the pool's upkeep and connections on a thread of their own, for a pool that is
             /// shared between runtimes. Default: off.
             own_runtime: bool = bool,
+            /// Fixes the random jitter, so that a simulated run repeats exactly. Default: random.
+            jitter_seed: u64 = u64,
         }
     };
 }
@@ -86,7 +88,7 @@ macro_rules! with_settings {
 macro_rules! settings_methods {
     ($($field:tt).+) => {
         /// Takes every value that `settings` sets, and keeps the others.
-        #[must_use]
+        #[must_use = "this returns the changed value"]
         pub fn settings(mut self, settings: $crate::Settings) -> Self {
             self.$($field).+.merge(settings);
             self
@@ -104,7 +106,7 @@ macro_rules! setters {
     };
     (@one [$($path:tt)*] $(#[$doc:meta])* $key:ident $argument:ty) => {
         $(#[$doc])*
-        #[must_use]
+        #[must_use = "this returns the changed value"]
         pub fn $key(mut self, value: $argument) -> Self {
             self $($path)*.$key = Some(value.into());
             self

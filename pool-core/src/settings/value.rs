@@ -70,7 +70,7 @@ impl<S: Into<String>> From<Vec<S>> for Names {
 #[serde(untagged)]
 pub(super) enum Scalar {
     Flag(bool),
-    Count(usize),
+    Count(u64),
     Number(f64),
     Text(String),
     List(Vec<String>),
@@ -105,6 +105,16 @@ impl Value for String {
 }
 
 impl Value for usize {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        text.parse().map_err(|_| "a whole number, 0 or more")
+    }
+
+    fn to_scalar(&self) -> Scalar {
+        Scalar::Count(*self as u64)
+    }
+}
+
+impl Value for u64 {
     fn parse(text: &str) -> Result<Self, &'static str> {
         text.parse().map_err(|_| "a whole number, 0 or more")
     }

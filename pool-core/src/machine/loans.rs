@@ -1,0 +1,379 @@
+//! Inputs from callers: asking, waking, giving up and giving back.
+
+use std::sync::Arc;
+
+use super::queue::{Grant, Status};
+use super::slots::{Holding, State};
+use super::{
+    Action, Census, Event, Machine, Moment, Patience, Place, Request, Service, SlotId, Span, Time,
+    WaiterId,
+};
+use crate::stats::{CloseReason, Phase};
+use crate::{Condition, Error, Validation};
+
+/// How long a connection that was just vetted stays good for the waiter that it was handed to.
+/// Without it, a trust window below the scheduler's delay would send that waiter back for ever.
+const HAND_OVER_ALLOWANCE: Span = Span::millis(1_000);
+
+pub(crate) enum Answer<C> {
+    Lent(Loan<C>),
+    /// In line. The caller should `listen`.
+    Queued(WaiterId),
+    /// As `Queued`, but the caller must first see to an upkeep task.
+    Unattended(WaiterId),
+    Refused(Refusal),
+}
+
+pub(crate) struct Loan<C> {
+    pub(crate) slot: SlotId,
+    pub(crate) connection: C,
+    pub(crate) place: Place,
+    /// Whether its return should come with a reading of the clock.
+    pub(crate) timed: bool,
+}
+
+pub(crate) enum Refusal {
+    Closed,
+    QueueFull(Arc<Census>),
+    WouldQueue,
+    TimedOut(Arc<Census>),
+    Failed(Error),
+}
+
+/// Chooses the loans to time: all of them up to 25,600 a second, and one in 64 beyond.
+#[derive(Default)]
+pub(super) struct Sampler {
+    window_ends: Time,
+    loans: u32,
+}
+
+impl Sampler {
+    #[inline]
+    fn weight(&mut self, now: Time) -> u8 {
+        if now >= self.window_ends {
+            self.window_ends = now + Span::millis(10);
+            self.loans = 0;
+        }
+        self.loans = self.loans.wrapping_add(1);
+        match self.loans {
+            ..=256 => 1,
+            n if n % 64 == 0 => 64,
+            _ => 0,
+        }
+    }
+}
+
+impl<C: Send + 'static, W> Machine<C, W> {
+    #[inline]
+    pub(crate) fn acquire(&mut self, request: Request) -> Answer<C> {
+        let place = Place {
+            ticket: self.next_ticket,
+            arrived: self.now,
+        };
+        self.next_ticket += 1;
+        if let Some(&slot) = self.idle.back()
+            && self.queue.len() == 0
+            && !self.policy.before_loan
+            && self.is_fit(slot)
+            && self.is_trusted(slot)
+        {
+            self.idle.pop_back();
+            let holding = self.holding(request);
+            let connection = self.take_idle(slot, State::Lent(holding));
+            let vetted = false;
+            return self.lend(
+                Grant {
+                    slot,
+                    connection,
+                    vetted,
+                },
+                place,
+            );
+        }
+        self.admit(request, place)
+    }
+
+    /// Swaps `waker` for the one that the waiter left before. Fails if its answer has come.
+    #[inline]
+    pub(crate) fn listen(&mut self, id: WaiterId, waker: &mut Option<W>) -> bool {
+        let Status::Waiting(left) = &mut self.queue[id].status else {
+            return false;
+        };
+        std::mem::swap(left, waker);
+        if !self.attended {
+            self.effects.wake(left.take());
+        }
+        true
+    }
+
+    /// A waiter looks for its answer.
+    #[inline]
+    pub(crate) fn claim(&mut self, id: WaiterId) -> Answer<C> {
+        if let Status::Waiting(_) = self.queue[id].status {
+            return self.queued(id);
+        }
+        let waiter = self.queue.remove(id);
+        match waiter.status {
+            Status::Served(grant) if self.is_still_good(&grant) => {
+                let waited = self.now - waiter.place.arrived;
+                self.wait_times.record(waited.into(), 1);
+                self.lend(grant, waiter.place)
+            }
+            Status::Served(grant) => {
+                let answer = self.rejoin(waiter.request, waiter.place);
+                self.offer(grant.slot, grant.connection, false);
+                answer
+            }
+            Status::Refused(refusal) => Answer::Refused(refusal),
+            Status::Waiting(_) => unreachable!("a waiter in line has returned above"),
+        }
+    }
+
+    /// A waiter's own timer has run out. It still gets a connection that was handed to it in time.
+    pub(crate) fn expire(&mut self, id: WaiterId) {
+        if let Status::Waiting(_) = self.queue[id].status {
+            let census = self.recent_census();
+            self.time_out(id, census);
+        }
+    }
+
+    /// A caller's deadline has passed before it even joined the queue.
+    pub(crate) fn count_timeout(&mut self) -> Arc<Census> {
+        self.totals.timeouts += 1;
+        self.recent_census()
+    }
+
+    /// A waiter has gone away. Whatever was set aside for it passes on.
+    pub(crate) fn cancel(&mut self, id: WaiterId) -> Option<W> {
+        match self.queue.remove(id).status {
+            Status::Waiting(waker) => return waker,
+            Status::Served(grant) => self.offer(grant.slot, grant.connection, false),
+            Status::Refused(refusal) => self.effects.drop_later(refusal),
+        }
+        None
+    }
+
+    /// The backend says that this loan's connection is closed. The caller keeps its place.
+    pub(crate) fn found_closed(&mut self, loan: Loan<C>, request: Request) -> Answer<C> {
+        self.totals.loans -= 1;
+        self.totals.found_dead_while_idle += 1;
+        self.bury(loan.slot, Some(loan.connection));
+        let answer = self.rejoin(request, loan.place);
+        self.supply();
+        answer
+    }
+
+    #[inline]
+    pub(crate) fn release(
+        &mut self,
+        slot: SlotId,
+        connection: C,
+        condition: Condition,
+        replied: Option<Time>,
+    ) {
+        if let Some(replied) = replied.filter(|&replied| replied > self.slots[slot].replied) {
+            self.advance(replied);
+            self.slots[slot].replied = replied;
+            self.proof.renew(replied);
+        }
+        self.end_loan(slot);
+        let needs_nothing = condition == Condition::Clean
+            && !self.policy.always_reset
+            && !self.policy.after_return
+            && matches!(self.slots.state(slot), State::Lent(_));
+        if needs_nothing {
+            self.offer(slot, connection, false);
+        } else {
+            self.release_with_care(slot, connection, condition);
+        }
+    }
+
+    /// The borrower keeps the connection for good.
+    pub(crate) fn detach(&mut self, slot: SlotId) {
+        self.end_loan(slot);
+        self.count_close(CloseReason::Detached);
+        self.vacate(slot);
+    }
+
+    /// The borrower has seen its connection die. The others need not wait for its return.
+    pub(crate) fn report_dead(&mut self, slot: SlotId) {
+        if let &State::Lent(holding) = self.slots.state(slot) {
+            self.enter(slot, State::LentDead(holding));
+            self.note_death(slot);
+            self.suspect_all();
+        }
+    }
+
+    /// The borrower's server has stopped taking writes. Only the first report has an effect.
+    pub(crate) fn report_demoted(&mut self, slot: SlotId) {
+        if self.slots[slot].generation == self.generation {
+            self.retire_all();
+        }
+    }
+
+    pub(crate) fn has_lost_its_runtime(&self, slot: SlotId) -> bool {
+        self.slots[slot].generation < self.runtime_generation
+    }
+
+    /// Sets a connection aside for the oldest waiter, and wakes it.
+    #[inline]
+    pub(super) fn hand_over(&mut self, id: WaiterId, grant: Grant<C>) {
+        let waker = self.queue.answer(id, Status::Served(grant));
+        self.effects.wake(waker);
+    }
+
+    #[inline]
+    pub(super) fn holding(&self, request: Request) -> Holding {
+        Holding {
+            caller: request.caller,
+            since: self.now,
+            weight: 0,
+            reported_as_leak: false,
+        }
+    }
+
+    pub(super) fn refuse(&mut self, id: WaiterId, refusal: Refusal) {
+        let waker = self.queue.answer(id, Status::Refused(refusal));
+        self.effects.wake(waker);
+    }
+
+    pub(super) fn refuse_all(&mut self, refusal: impl Fn() -> Refusal) {
+        while let Some(id) = self.queue.first() {
+            self.refuse(id, refusal());
+        }
+    }
+
+    pub(super) fn time_out(&mut self, id: WaiterId, census: Arc<Census>) {
+        self.totals.timeouts += 1;
+        self.refuse(id, Refusal::TimedOut(census));
+    }
+
+    #[inline]
+    pub(super) fn is_fit(&self, slot: SlotId) -> bool {
+        self.reason_to_close(slot).is_none() && !self.is_suspect(slot)
+    }
+
+    /// Whether the validation mode lets it be lent without a check.
+    #[inline]
+    pub(super) fn is_trusted(&self, slot: SlotId) -> bool {
+        let record = &self.slots[slot];
+        match self.policy.validation {
+            Validation::TrustWindow => self.now < record.replied + record.trust_window,
+            Validation::Always => false,
+            Validation::Every(n) => record.unchecked_loans < n - 1,
+            Validation::Never => true,
+        }
+    }
+
+    /// Time has passed since the hand-over, and the process may have been frozen.
+    #[inline]
+    fn is_still_good(&self, grant: &Grant<C>) -> bool {
+        let allowed = |from: Time| self.now < from + HAND_OVER_ALLOWANCE;
+        self.is_fit(grant.slot)
+            && (self.is_trusted(grant.slot)
+                || grant.vetted
+                    && matches!(self.slots.state(grant.slot), State::Lent(h) if allowed(h.since)))
+    }
+
+    #[inline]
+    fn lend(&mut self, grant: Grant<C>, place: Place) -> Answer<C> {
+        let slot = grant.slot;
+        let weight = self.sampler.weight(self.now);
+        if let Some(holding) = self.slots.holding_mut(slot) {
+            holding.since = self.now;
+            holding.weight = weight;
+        }
+        let record = &mut self.slots[slot];
+        record.ever_lent = true;
+        record.unchecked_loans = if grant.vetted {
+            0
+        } else {
+            record.unchecked_loans.saturating_add(1)
+        };
+        self.totals.loans += 1;
+        Answer::Lent(Loan {
+            slot,
+            connection: grant.connection,
+            place,
+            timed: weight > 0,
+        })
+    }
+
+    #[inline(never)]
+    fn admit(&mut self, request: Request, place: Place) -> Answer<C> {
+        if !self.closed {
+            if request.patience == Patience::NoQueueing
+                && self.queue.len() + self.slots.lent() >= self.policy.max_size
+            {
+                return Answer::Refused(Refusal::WouldQueue);
+            }
+            if self.queue.len() >= self.policy.max_waiters {
+                self.totals.queue_full += 1;
+                return Answer::Refused(Refusal::QueueFull(self.recent_census()));
+            }
+        }
+        let answer = self.rejoin(request, place);
+        self.supply();
+        answer
+    }
+
+    #[inline]
+    fn rejoin(&mut self, request: Request, place: Place) -> Answer<C> {
+        if self.closed {
+            return Answer::Refused(Refusal::Closed);
+        }
+        let id = self.queue.join(request, place);
+        if request.patience != Patience::OwnTimer {
+            self.wake_by(place.arrived + self.policy.acquire_timeout);
+        }
+        self.queued(id)
+    }
+
+    #[inline]
+    fn queued(&self, id: WaiterId) -> Answer<C> {
+        if self.attended {
+            Answer::Queued(id)
+        } else {
+            Answer::Unattended(id)
+        }
+    }
+
+    #[inline]
+    fn end_loan(&mut self, slot: SlotId) {
+        self.slots[slot].used = self.now;
+        let Some(&mut holding) = self.slots.holding_mut(slot) else {
+            return;
+        };
+        if holding.weight > 0 {
+            let held = self.now - holding.since;
+            self.use_times.record(held.into(), holding.weight.into());
+        }
+        if holding.reported_as_leak {
+            self.report(Event::LeakReturned(self.holder(slot, holding)));
+        }
+    }
+
+    #[cold]
+    fn release_with_care(&mut self, slot: SlotId, connection: C, condition: Condition) {
+        let reason = if self.slots.state(slot).phase() == Phase::LentDead {
+            Some(CloseReason::Dead)
+        } else if condition == Condition::Dead {
+            return self.bury(slot, Some(connection));
+        } else if condition == Condition::Spent {
+            Some(CloseReason::Discarded)
+        } else {
+            self.reason_to_close(slot)
+        };
+        let action = if condition == Condition::Dirty || self.policy.always_reset {
+            Some(Action::Reset)
+        } else {
+            (condition == Condition::Doubtful).then_some(Action::Check)
+        };
+        let hook = self.policy.after_return.then_some(Moment::AfterReturn);
+        match reason {
+            Some(reason) => self.start_close(slot, connection, reason),
+            None => self.start_service(slot, connection, Service { action, hook }),
+        }
+        self.supply();
+    }
+}

@@ -1,0 +1,130 @@
+//! Everything that happens because time has passed.
+
+use super::slots::State;
+use super::warnings::Reading;
+use super::{Event, Machine, PULSE, SlotId, Span, Time};
+use crate::stats::{CloseReason, Phase};
+
+/// A dial this long after the last death is growth, unless an outage lies between.
+const REBUILD_WINDOW: Span = Span::millis(60_000);
+
+impl<C: Send + 'static, W> Machine<C, W> {
+    /// Acts on each deadline that has passed, and sets the timer for the next.
+    pub(super) fn sweep(&mut self) {
+        self.next_sweep = Time::NEVER;
+        self.expire_waiters();
+        for slot in self.slots.ids() {
+            self.watch(slot);
+        }
+        self.reap_idle();
+        self.reconsider_idle();
+        for at in 0..self.idle.len() {
+            let record = &self.slots[self.idle[at]];
+            self.wake_by(record.expires.min(record.replied + record.keepalive));
+        }
+        self.forget_old_trouble();
+        self.pulse();
+    }
+
+    /// Whether `deadline` has passed. If not, a sweep is booked for it.
+    fn is_past(&mut self, deadline: Time) -> bool {
+        let past = self.now >= deadline;
+        if !past {
+            self.wake_by(deadline);
+        }
+        past
+    }
+
+    fn expire_waiters(&mut self) {
+        let mut census = None;
+        while let Some(id) = self.queue.first_timed()
+            && self.is_past(self.queue[id].place.arrived + self.policy.acquire_timeout)
+        {
+            let census = census.get_or_insert_with(|| self.recent_census()).clone();
+            self.time_out(id, census);
+        }
+    }
+
+    fn watch(&mut self, slot: SlotId) {
+        match *self.slots.state(slot) {
+            _ if self.slots.is_overdue(slot) => {}
+            State::Opening(dial) if self.is_past(dial.began + self.dialling.patience()) => {
+                self.slots.mark_overdue(slot);
+            }
+            State::Checking(errand)
+                if errand.clears.is_some()
+                    && self.is_past(errand.began + self.check_patience()) =>
+            {
+                self.slots.mark_overdue(slot);
+                // `reconsider_idle` follows, and starts the checks.
+                self.suspicion += u64::from(!self.in_doubt);
+                self.in_doubt = true;
+            }
+            State::Lent(holding) | State::LentDead(holding)
+                if !holding.reported_as_leak
+                    && self.is_past(holding.since + self.policy.leak_warning) =>
+            {
+                self.totals.leaks += 1;
+                self.report(Event::Leak(self.holder(slot, holding)));
+                if let Some(holding) = self.slots.holding_mut(slot) {
+                    holding.reported_as_leak = true;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn reap_idle(&mut self) {
+        while let Some(&slot) = self.idle.front()
+            && self.slots.established() > self.policy.floor()
+            && self.is_past(self.slots[slot].used + self.policy.idle_timeout)
+        {
+            self.idle.pop_front();
+            self.close_idle(slot, CloseReason::IdleTimeout);
+        }
+    }
+
+    fn forget_old_trouble(&mut self) {
+        if self.slots.count(Phase::Opening) > 0 {
+            return;
+        }
+        if self.is_past(self.dialling.outage_lapses_at()) {
+            let outage = self.dialling.outage.take();
+            self.effects.drop_later(outage);
+        }
+        if self.unreplaced_deaths > 0
+            && self.dialling.outage.is_none()
+            && self.is_past(self.last_death + REBUILD_WINDOW)
+        {
+            self.unreplaced_deaths = 0;
+        }
+    }
+
+    /// Feeds the warnings and the export. It stops when nothing happens, so an idle pool sleeps.
+    fn pulse(&mut self) {
+        let transitions = self.slots.transitions().total();
+        if self.now >= self.next_pulse {
+            self.next_pulse = self.now + PULSE;
+            self.transitions_at_pulse = transitions;
+            self.queue.trim();
+            let reading = Reading {
+                now: self.now,
+                lent: self.slots.lent(),
+                idle: self.idle.len(),
+                times_parked: self.slots.transitions().entries(Phase::Idle),
+                max_size: self.policy.max_size,
+                rebuilt: self.totals.rebuilt,
+            };
+            for (warning, active) in self.warnings.observe(&reading) {
+                self.report(Event::Warning { warning, active });
+            }
+            self.report(Event::Pulse);
+        }
+        if transitions != self.transitions_at_pulse
+            || self.slots.lent() + self.queue.len() > 0
+            || self.warnings.needs_watching(self.policy.max_size)
+        {
+            self.wake_by(self.next_pulse);
+        }
+    }
+}

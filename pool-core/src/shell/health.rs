@@ -1,0 +1,112 @@
+//! Asking whether the server answers now.
+
+use std::fmt;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::jobs::{as_dial_error, guarded};
+use super::{Shared, explain, runtime};
+use crate::machine::Refusal;
+use crate::{Backend, Error};
+
+/// How long the pool's own connections get to show a reply, before the spare one is dialled.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// A returning lease rings no bell, so its reply is looked for this often.
+const GLANCE: Duration = Duration::from_millis(10);
+
+/// The answer of [`Pool::health`](crate::Pool::health).
+#[derive(Clone, Debug)]
+pub enum Health {
+    /// The server answers, and a caller would not have to queue.
+    Healthy,
+    /// The server answers, but every connection is taken.
+    Saturated,
+    /// The server does not answer, or the pool is closed.
+    Down(Error),
+}
+
+impl Health {
+    /// Whether the server answers. A readiness probe should pass on this: a saturated instance that
+    /// is taken out of service only moves its load to the others.
+    pub fn is_up(&self) -> bool {
+        !matches!(self, Self::Down(_))
+    }
+
+    /// The worse of two, for a backend that is made of several pools.
+    #[must_use]
+    pub fn worst(self, other: Self) -> Self {
+        match (self, other) {
+            (down @ Self::Down(_), _) | (_, down @ Self::Down(_)) => down,
+            (Self::Healthy, Self::Healthy) => Self::Healthy,
+            _ => Self::Saturated,
+        }
+    }
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Healthy => f.write_str("healthy"),
+            Self::Saturated => f.write_str("saturated"),
+            Self::Down(cause) => write!(f, "down: {cause}"),
+        }
+    }
+}
+
+/// When the last dial for a probe ended, and how. Probes that overlap share one dial.
+#[derive(Default)]
+pub(super) struct LastProbe(Mutex<Option<(Instant, Result<(), Error>)>>);
+
+pub(super) async fn probe<B: Backend>(shared: &std::sync::Arc<Shared<B>>) -> Health {
+    runtime::ensure_upkeep(shared);
+    let (asked, limit) = (Instant::now(), shared.config().acquire_timeout);
+    let (closed, saturated, before) = shared.step_now(|machine| {
+        machine.seek_proof();
+        (machine.is_closed(), machine.is_saturated(), machine.proof())
+    });
+    if closed {
+        return Health::Down(explain::refusal(
+            shared.config(),
+            limit,
+            false,
+            Refusal::Closed,
+        ));
+    }
+    let up = if saturated {
+        Health::Saturated
+    } else {
+        Health::Healthy
+    };
+    let since = shared.time(asked);
+    while asked.elapsed() < PATIENCE {
+        let replied = shared.wait_for(GLANCE, |machine| {
+            let proof = machine.proof();
+            (proof.serial != before.serial && proof.at >= since).then_some(())
+        });
+        if replied.await.is_some() {
+            return up;
+        }
+    }
+    let mut last = shared.last_probe.0.lock().await;
+    let result = match &*last {
+        Some((ended, result)) if *ended > asked => result.clone(),
+        _ => {
+            let result = dial_spare(shared).await;
+            last.insert((Instant::now(), result)).1.clone()
+        }
+    };
+    result.map_or_else(Health::Down, |()| up)
+}
+
+async fn dial_spare<B: Backend>(shared: &Shared<B>) -> Result<(), Error> {
+    let dial = async {
+        let spare = shared.context.spare().await;
+        (spare, shared.backend.dial(&shared.context).await)
+    };
+    let (_spare, dialled) = guarded("the dial", shared.dial_limit(), dial).await?;
+    let connection = dialled.map_err(|error| as_dial_error(error.cast()))?;
+    shared.close(connection).await;
+    Ok(())
+}

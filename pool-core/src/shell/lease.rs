@@ -1,0 +1,165 @@
+//! A connection in a borrower's hands.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::{Shared, explain};
+use crate::machine::{Loan, SlotId};
+use crate::{Backend, Condition, Context, Error, Inspection};
+
+/// The sole use of one connection. Dropping it gives the connection back, without blocking or
+/// spawning, on any thread.
+///
+/// A lease that is dropped by a panic closes its connection. The functions that serve backends take
+/// no `self`, so that they hide no method of the connection.
+#[must_use = "the connection goes straight back if the lease is dropped"]
+pub struct Lease<B: Backend> {
+    /// `None` only on the way out.
+    connection: Option<Box<B::Connection>>,
+    shared: Arc<Shared<B>>,
+    slot: SlotId,
+    timed: bool,
+}
+
+impl<B: Backend> Lease<B> {
+    #[inline]
+    pub(super) fn new(shared: &Arc<Shared<B>>, loan: Loan<Box<B::Connection>>) -> Self {
+        if let Some(backtraces) = &shared.backtraces {
+            backtraces.capture(loan.slot);
+        }
+        Self {
+            connection: Some(loan.connection),
+            shared: Arc::clone(shared),
+            slot: loan.slot,
+            timed: loan.timed,
+        }
+    }
+
+    /// Closes the connection instead of giving it back. The pool opens another when it needs one.
+    pub fn discard(mut self) {
+        self.give_back(Condition::Spent);
+    }
+
+    /// Takes the connection out of the pool for good. It no longer counts towards `max_size`.
+    pub fn detach(mut self) -> B::Connection {
+        self.shared.step_now(|machine| machine.detach(self.slot));
+        *self.connection.take().expect("a lease has its connection")
+    }
+
+    /// Tells the pool that this connection has died, which makes every other one suspect.
+    pub fn report_dead(lease: &Self) {
+        let Self { shared, slot, .. } = lease;
+        shared.step_now(|machine| machine.report_dead(*slot));
+    }
+
+    /// Tells the pool that this connection's server has stopped taking writes, which retires every
+    /// connection. A report from a connection that is already retired does nothing.
+    pub fn report_demoted(lease: &Self) {
+        let Self { shared, slot, .. } = lease;
+        shared.step_now(|machine| machine.report_demoted(*slot));
+    }
+
+    /// Adds the true cause to the error of a dead connection, if its runtime has ended under it.
+    pub fn explain_death<E>(lease: &Self, error: Error<E>) -> Error<E> {
+        let Self { shared, slot, .. } = lease;
+        if shared.step(|machine| machine.has_lost_its_runtime(*slot)) {
+            explain::ended_runtime(error)
+        } else {
+            error
+        }
+    }
+
+    /// The connection together with its pool's backend and context.
+    #[inline]
+    pub fn parts(lease: &mut Self) -> (&mut B::Connection, &B, &Context) {
+        let connection = lease.connection.as_mut();
+        let connection = connection.expect("a lease has its connection");
+        (connection, &lease.shared.backend, &lease.shared.context)
+    }
+
+    /// The backend of the lease's pool.
+    #[inline]
+    pub fn backend(lease: &Self) -> &B {
+        &lease.shared.backend
+    }
+
+    /// The context of the lease's pool.
+    #[inline]
+    pub fn context(lease: &Self) -> &Context {
+        &lease.shared.context
+    }
+
+    #[inline(always)]
+    fn give_back(&mut self, at_best: Condition) {
+        let Some(mut connection) = self.connection.take() else {
+            return;
+        };
+        let shared = &*self.shared;
+        let inspection = shared.inspect(&mut connection);
+        let condition = inspection.condition.max(at_best);
+        let replied = inspection.replied_at.map(|at| shared.time(at));
+        let now = (self.timed || condition != Condition::Clean).then(|| shared.now());
+        shared.step(|machine| {
+            if let Some(now) = now {
+                machine.advance(now);
+            }
+            machine.release(self.slot, connection, condition, replied);
+        });
+    }
+}
+
+impl<B: Backend> Shared<B> {
+    #[inline]
+    fn inspect(&self, connection: &mut B::Connection) -> Inspection {
+        catch_unwind(AssertUnwindSafe(|| self.backend.inspect(connection))).unwrap_or(Inspection {
+            condition: Condition::Spent,
+            replied_at: None,
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self, connection: &B::Connection) -> bool {
+        catch_unwind(AssertUnwindSafe(|| self.backend.is_closed(connection))).unwrap_or(true)
+    }
+}
+
+impl<B: Backend> Drop for Lease<B> {
+    #[inline]
+    fn drop(&mut self) {
+        // A panic may have stopped its borrower anywhere, even in the middle of a message.
+        self.give_back(if std::thread::panicking() {
+            Condition::Spent
+        } else {
+            Condition::Clean
+        });
+    }
+}
+
+impl<B: Backend> Deref for Lease<B> {
+    type Target = B::Connection;
+
+    #[inline]
+    fn deref(&self) -> &B::Connection {
+        let connection = self.connection.as_ref();
+        connection.expect("a lease has its connection")
+    }
+}
+
+impl<B: Backend> DerefMut for Lease<B> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut B::Connection {
+        Self::parts(self).0
+    }
+}
+
+impl<B: Backend> fmt::Debug for Lease<B> {
+    // Not the connection: some drivers print their password.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease")
+            .field("pool", &self.shared.config().name)
+            .field("slot", &self.slot)
+            .finish()
+    }
+}

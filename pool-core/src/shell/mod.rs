@@ -1,0 +1,152 @@
+//! The shell around the state machine: lock, step, unlock, perform.
+
+pub(crate) mod acquire;
+pub(crate) mod blocking;
+pub(crate) mod builder;
+mod explain;
+pub(crate) mod health;
+pub(crate) mod holders;
+pub(crate) mod hooks;
+mod jobs;
+pub(crate) mod lease;
+mod log;
+#[cfg(test)]
+mod model_checks;
+pub(crate) mod pool;
+mod runtime;
+mod upkeep;
+
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::Duration;
+
+#[cfg(not(test))]
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use self::holders::Backtraces;
+use self::hooks::Hooks;
+#[cfg(test)]
+use self::model_checks::Mutex;
+use crate::machine::{Effects, Machine, Policy, Time};
+use crate::{Backend, Config, Context, Stats};
+
+/// The connection is boxed because it moves on every loan.
+type PoolMachine<B> = Machine<Box<<B as Backend>::Connection>, Waker>;
+
+/// What the pool's handles, its leases and its upkeep task have in common.
+struct Shared<B: Backend> {
+    /// Held only inside [`Self::step`], which runs nothing but the machine.
+    machine: Mutex<PoolMachine<B>>,
+    epoch: Instant,
+    backend: B,
+    context: Context,
+    hooks: Hooks<B::Connection>,
+    backtraces: Option<Backtraces>,
+    home: runtime::Home,
+    /// Rung when a job ends or a slot comes free.
+    news: Notify,
+    /// Held by `acquire_many` while it gathers. Two that gathered at once could starve each other.
+    gathering: tokio::sync::Mutex<()>,
+    last_probe: health::LastProbe,
+}
+
+impl<B: Backend> Shared<B> {
+    fn new(backend: B, config: Config, hooks: Hooks<B::Connection>) -> Arc<Self> {
+        let policy = Policy::new(&config, |moment| hooks.at(moment).is_some());
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let this = this.clone();
+            Self {
+                machine: Mutex::new(Machine::new(policy, config.jitter_seed)),
+                epoch: Instant::now(),
+                backend,
+                hooks,
+                backtraces: config.leak_backtrace.then(Backtraces::default),
+                home: runtime::Home::default(),
+                news: Notify::new(),
+                gathering: tokio::sync::Mutex::new(()),
+                last_probe: health::LastProbe::default(),
+                context: Context::new(config, move || {
+                    if let Some(shared) = this.upgrade() {
+                        shared.step_now(Machine::suspect_all);
+                    }
+                }),
+            }
+        })
+    }
+
+    fn config(&self) -> &Config {
+        self.context.config()
+    }
+
+    #[inline]
+    fn time(&self, instant: Instant) -> Time {
+        Time::START + instant.duration_since(self.epoch).into()
+    }
+
+    #[inline]
+    fn now(&self) -> Time {
+        self.time(Instant::now())
+    }
+
+    fn instant(&self, time: Time) -> Instant {
+        self.epoch + Duration::from(time - Time::START)
+    }
+
+    #[inline(always)]
+    fn step<R>(&self, input: impl FnOnce(&mut PoolMachine<B>) -> R) -> R {
+        let mut machine = self.machine.lock();
+        let output = input(&mut machine);
+        let effects = machine.take_effects();
+        drop(machine);
+        if let Some(effects) = effects {
+            self.perform(effects);
+        }
+        output
+    }
+
+    #[inline(always)]
+    fn step_now<R>(&self, input: impl FnOnce(&mut PoolMachine<B>) -> R) -> R {
+        let now = self.now();
+        self.step(|machine| input(machine.advance(now)))
+    }
+
+    fn perform(&self, effects: Effects<Waker>) {
+        if let Some(waker) = effects.wake {
+            waker.wake();
+        }
+        if let Some(rare) = effects.rare {
+            rare.wake.into_iter().for_each(Waker::wake);
+            drop(rare.litter);
+            self.news.notify_waiters();
+        }
+    }
+
+    /// Waits until `look` finds something, for at most `limit`.
+    async fn wait_for<R>(
+        &self,
+        limit: Duration,
+        mut look: impl FnMut(&mut PoolMachine<B>) -> Option<R>,
+    ) -> Option<R> {
+        let watch = async {
+            loop {
+                let news = pin!(self.news.notified());
+                if let Some(found) = self.step_now(&mut look) {
+                    return found;
+                }
+                news.await;
+            }
+        };
+        tokio::time::timeout(limit, watch).await.ok()
+    }
+
+    fn stats(&self) -> Stats {
+        let (mut stats, last_error) = self.step_now(|machine| machine.stats());
+        stats.name.clone_from(&self.config().name);
+        stats.last_error = last_error.map(|error| error.to_string());
+        stats.totals.retries = self.context.retries();
+        stats
+    }
+}

@@ -1,7 +1,19 @@
 //! Tells from a statement's tokens what it may do to its session.
+//!
+//! Tokens cannot show what the schema does: a trigger, a view, a column's default, a user's
+//! operator or cast, or a user's function that takes the name of a built-in one or of a column.
 
+mod functions;
+mod lexer;
+mod mysql;
+mod postgres;
+mod query;
+mod script;
+mod statement;
+mod transaction;
 mod verdict;
 
+use lexer::Backslash;
 use verdict::Facts;
 pub use verdict::{Access, Verdict};
 
@@ -14,10 +26,44 @@ pub enum Dialect {
     MySql,
 }
 
+#[derive(Clone, Copy)]
+struct Rules<'a> {
+    dialect: Dialect,
+    harmless_functions: &'a [String],
+}
+
 /// Classes `sql`, in time linear in its length.
 ///
-/// `harmless_functions` names the user's functions that leave no session state, as `name` or
-/// `schema.name`. The verdict holds whatever the server's quoting modes are.
-pub fn classify(_dialect: Dialect, _sql: &str, _harmless_functions: &[String]) -> Verdict {
-    Verdict(Facts::MAY_LEAVE_STATE | Facts::MAY_GENERATE_ID | Facts::MAY_CHANGE_NAMESPACE)
+/// `harmless_functions` names the user's functions that leave no session state, as they are
+/// called: `name` or `schema.name`. The verdict holds whatever the server's quoting modes are.
+///
+/// ```
+/// use millpond_core::classing::{Access, Dialect, classify};
+///
+/// let verdict = classify(Dialect::Postgres, "SELECT lower(name) FROM users", &[]);
+/// assert_eq!(verdict.access(), Access::Read);
+/// assert!(!classify(Dialect::MySql, "SELECT @n := 1", &[]).is_plain());
+/// ```
+pub fn classify(dialect: Dialect, sql: &str, harmless_functions: &[String]) -> Verdict {
+    let rules = Rules {
+        dialect,
+        harmless_functions,
+    };
+    let modes = Backslash::modes(dialect);
+    let modes = if sql.contains('\\') {
+        modes
+    } else {
+        &modes[..1]
+    };
+
+    // The likeliest valid reading says what is certain; every reading adds to what is possible.
+    let mut likeliest = None;
+    let mut possible = Facts::empty();
+    for &mode in modes {
+        let reading = script::read(rules, mode, sql);
+        possible |= reading.facts.as_suspicions();
+        likeliest = likeliest.or(reading.is_valid.then_some(reading.facts));
+    }
+    let fallback = || script::read(rules, modes[0], sql).facts | Facts::DOUBT;
+    Verdict(possible | likeliest.unwrap_or_else(fallback))
 }

@@ -24,6 +24,53 @@ bitflags::bitflags! {
     }
 }
 
+impl Facts {
+    /// Anything may happen.
+    pub(super) const DOUBT: Self = Self::MAY_LEAVE_STATE
+        .union(Self::MAY_HAVE_EFFECTS)
+        .union(Self::MAY_CHANGE_NAMESPACE)
+        .union(Self::MAY_GENERATE_ID);
+    /// Any write may generate an id, through a column's default or a trigger.
+    pub(super) const WRITE: Self = Self::WRITES
+        .union(Self::MAY_HAVE_EFFECTS)
+        .union(Self::MAY_GENERATE_ID);
+    /// Uses or undoes session state that an earlier statement set.
+    pub(super) const HELD: Self = Self::NEEDS_HELD.union(Self::MAY_LEAVE_STATE);
+    /// Sets session state for later statements.
+    pub(super) const SESSION: Self = Self::HELD.union(Self::SETS_SESSION);
+    /// Sets state for the rest of the transaction.
+    pub(super) const LOCAL: Self = Self::NEEDS_HELD.union(Self::TRANSACTION_STATE);
+    pub(super) const LAST_ID: Self = Self::READS_ID
+        .union(Self::NEEDS_HELD)
+        .union(Self::MAY_HAVE_EFFECTS);
+    pub(super) const LEFTOVERS: Self = Self::READS_LEFTOVERS
+        .union(Self::NEEDS_HELD)
+        .union(Self::MAY_HAVE_EFFECTS);
+
+    const CERTAINTIES: Self = Self::WRITES
+        .union(Self::NEEDS_HELD)
+        .union(Self::BEGINS)
+        .union(Self::ENDS)
+        .union(Self::SETS_SESSION)
+        .union(Self::COMMITS_IMPLICITLY)
+        .union(Self::SEVERAL);
+
+    pub(super) fn only_if(self, condition: bool) -> Self {
+        if condition { self } else { Self::empty() }
+    }
+
+    /// What remains of these facts if the server may or may not run their statement.
+    pub(super) fn as_suspicions(self) -> Self {
+        (self - Self::CERTAINTIES) | Self::MAY_LEAVE_STATE.only_if(self.contains(Self::SEVERAL))
+    }
+
+    /// Only what is read of earlier statements.
+    pub(super) fn looking_back(self) -> Self {
+        let reads = self & (Self::READS_ID | Self::READS_LEFTOVERS);
+        reads | (self & Self::NEEDS_HELD).only_if(!reads.is_empty())
+    }
+}
+
 /// Whether a statement changes stored data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {

@@ -1,0 +1,75 @@
+//! The whole verdict for statements of every kind.
+
+use millpond_core::classing::Dialect::{self, MySql, Postgres};
+use millpond_core::classing::{Access, Verdict, classify};
+
+fn describe(verdict: Verdict) -> String {
+    let traits = [
+        ("plain", verdict.is_plain()),
+        (
+            "local",
+            verdict.leaves_nothing_after_transaction() && !verdict.is_plain(),
+        ),
+        ("read", verdict.access() == Access::Read),
+        ("write", verdict.access() == Access::Write),
+        ("held", verdict.needs_held_connection()),
+        ("begins", verdict.begins_transaction()),
+        ("ends", verdict.ends_transaction()),
+        ("session", verdict.sets_session_state()),
+        ("commits", verdict.commits_implicitly()),
+        ("namespace", verdict.may_change_namespace()),
+        ("unprepares", verdict.may_drop_prepared()),
+        ("new-id", verdict.may_generate_id()),
+        ("last-id", verdict.reads_id()),
+        ("leftovers", verdict.reads_leftovers()),
+        ("several", verdict.has_several_statements()),
+    ];
+    let names: Vec<_> = traits.iter().filter(|t| t.1).map(|t| t.0).collect();
+    names.join(" ")
+}
+
+/// `examples` has a `[verdict]` line, then one statement a line with `⏎` for a line break.
+fn check(dialect: Dialect, examples: &str) {
+    let harmless = [
+        "slug".to_owned(),
+        "app.Price".to_owned(),
+        "set_config".to_owned(),
+    ];
+    let mut expected = "";
+    let mut wrong = Vec::new();
+    for line in examples.lines().filter(|line| !line.is_empty()) {
+        if let Some(heading) = line.strip_prefix('[') {
+            expected = heading.trim_end_matches(']');
+            continue;
+        }
+        let found = describe(classify(dialect, &line.replace('⏎', "\n"), &harmless));
+        if found != expected {
+            wrong.push(format!("{line}\n    is [{found}], not [{expected}]"));
+        }
+    }
+    assert!(wrong.is_empty(), "\n{}", wrong.join("\n"));
+}
+
+#[test]
+fn postgres_statements_get_their_verdicts() {
+    check(Postgres, include_str!("examples/postgres.txt"));
+}
+
+#[test]
+fn mysql_statements_get_their_verdicts() {
+    check(MySql, include_str!("examples/mysql.txt"));
+}
+
+#[test]
+fn a_nul_byte_is_never_plain() {
+    for dialect in [Postgres, MySql] {
+        assert!(!classify(dialect, "SELECT 1 \0", &[]).is_plain());
+    }
+}
+
+#[test]
+fn a_carriage_return_ends_a_comment_only_in_postgres() {
+    let sql = "SELECT 1 -- note\r; BEGIN";
+    assert!(classify(Postgres, sql, &[]).begins_transaction());
+    assert!(classify(MySql, sql, &[]).is_plain());
+}

@@ -51,8 +51,8 @@ pub trait Backend: Send + Sync + 'static {
         &self,
         connection: &mut Self::Connection,
         _context: &Context,
-    ) -> impl Future<Output = Result<(), Error<Self::Error>>> + Send {
-        self.check(connection)
+    ) -> impl Future<Output = Result<Setup, Error<Self::Error>>> + Send {
+        async { self.check(connection).await.map(|()| Setup::Kept) }
     }
 
     /// Takes the session as it now is for the clean one, and reports the server's limits. It runs
@@ -101,6 +101,15 @@ pub trait Backend: Send + Sync + 'static {
     }
 }
 
+/// What a reset did to the session's setup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setup {
+    /// It is still in place, as after a mere rollback.
+    Kept,
+    /// It is gone, so the `after_connect` hooks run again.
+    Wiped,
+}
+
 /// A backend's view of a connection that a borrower gives back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Inspection {
@@ -144,7 +153,12 @@ struct ContextInner {
     config: Config,
     spare: Arc<Mutex<()>>,
     retries: AtomicU64,
-    suspect_all: Box<dyn Fn() + Send + Sync>,
+    pool: Box<dyn Fn(Notice) + Send + Sync>,
+}
+
+pub(crate) enum Notice {
+    SuspectAll,
+    RetireAll,
 }
 
 /// The right to open the pool's one connection beyond `max_size`, until this is dropped.
@@ -157,15 +171,15 @@ pub struct Spare {
 impl Context {
     /// A context that belongs to no pool, for trying a backend's methods on their own.
     pub fn detached(config: Config) -> Self {
-        Self::new(config, || ())
+        Self::new(config, |_| ())
     }
 
-    pub(crate) fn new(config: Config, suspect_all: impl Fn() + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(config: Config, pool: impl Fn(Notice) + Send + Sync + 'static) -> Self {
         Self(Arc::new(ContextInner {
             config,
             spare: Arc::default(),
             retries: AtomicU64::new(0),
-            suspect_all: Box::new(suspect_all),
+            pool: Box::new(pool),
         }))
     }
 
@@ -185,7 +199,12 @@ impl Context {
     /// Puts every connection under a check before its next loan. Call it when a call is overdue or
     /// abandoned, or when the server closes a connection unasked.
     pub fn suspect_all(&self) {
-        (self.0.suspect_all)();
+        (self.0.pool)(Notice::SuspectAll);
+    }
+
+    /// Replaces every connection, as when their server has stopped taking writes.
+    pub fn retire_all(&self) {
+        (self.0.pool)(Notice::RetireAll);
     }
 
     /// Counts a read or a transaction that is run again, for the statistics.

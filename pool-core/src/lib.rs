@@ -12,7 +12,7 @@ mod settings;
 mod shell;
 pub mod stats;
 
-pub use backend::{Backend, Condition, Context, Inspection, ServerLimits, Spare};
+pub use backend::{Backend, Condition, Context, Inspection, ServerLimits, Setup, Spare};
 pub use error::{BoxError, Error, ErrorKind};
 pub use fn_backend::FnBackend;
 pub use settings::{Config, Limit, Names, Reset, Settings, Validation};

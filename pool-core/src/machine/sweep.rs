@@ -45,32 +45,33 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
     }
 
+    /// Marks a dial or a check as overdue, or a lease as leaked.
     fn watch(&mut self, slot: SlotId) {
-        match *self.slots.state(slot) {
-            _ if self.slots.is_overdue(slot) => {}
-            State::Opening(dial) if self.is_past(dial.began + self.dialling.patience()) => {
-                self.slots.mark_overdue(slot);
+        let deadline = match self.slots.state(slot) {
+            _ if self.slots.is_overdue(slot) => return,
+            State::Opening(dial) => dial.began + self.dialling.patience(),
+            State::Checking(errand) if errand.clears.is_some() => {
+                errand.began + self.check_patience()
             }
-            State::Checking(errand)
-                if errand.clears.is_some()
-                    && self.is_past(errand.began + self.check_patience()) =>
-            {
-                self.slots.mark_overdue(slot);
-                // `reconsider_idle` follows, and starts the checks.
-                self.suspicion += u64::from(!self.in_doubt);
-                self.in_doubt = true;
+            State::Lent(holding) | State::LentDead(holding) if !holding.reported_as_leak => {
+                holding.since + self.policy.leak_warning
             }
-            State::Lent(holding) | State::LentDead(holding)
-                if !holding.reported_as_leak
-                    && self.is_past(holding.since + self.policy.leak_warning) =>
-            {
-                self.totals.leaks += 1;
-                self.report(Event::Leak(self.holder(slot, holding)));
-                if let Some(holding) = self.slots.holding_mut(slot) {
-                    holding.reported_as_leak = true;
-                }
-            }
-            _ => {}
+            _ => return,
+        };
+        if !self.is_past(deadline) {
+            return;
+        }
+        if let Some(holding) = self.slots.holding_mut(slot) {
+            holding.reported_as_leak = true;
+            let holding = *holding;
+            self.totals.leaks += 1;
+            return self.report(Event::Leak(self.holder(slot, holding)));
+        }
+        self.slots.mark_overdue(slot);
+        if self.slots.state(slot).phase() == Phase::Checking && !self.in_doubt {
+            // `reconsider_idle` follows, and starts the checks.
+            self.suspicion += 1;
+            self.in_doubt = true;
         }
     }
 

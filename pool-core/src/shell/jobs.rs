@@ -11,7 +11,7 @@ use tokio::task::AbortHandle;
 use super::{PoolMachine, Shared};
 use crate::machine::{Action, Job, Moment, Service, SlotId};
 use crate::stats::Brief;
-use crate::{Backend, Error, ErrorKind, ServerLimits};
+use crate::{Backend, Error, ErrorKind, ServerLimits, Setup};
 
 /// Lets a backend's own deadline for a host pass first, since its error can name the host.
 const HOST_SLACK: Duration = Duration::from_millis(10);
@@ -145,8 +145,9 @@ impl<B: Backend> Shared<B> {
             Some(Action::Check) => backend.check(connection).await.map_err(Error::cast)?,
             Some(Action::Reset) => {
                 let reset = backend.reset(connection, &self.context).await;
-                reset.map_err(Error::cast)?;
-                self.run_hooks(Moment::AfterConnect, connection).await?;
+                if reset.map_err(Error::cast)? == Setup::Wiped {
+                    self.run_hooks(Moment::AfterConnect, connection).await?;
+                }
             }
             None => {}
         }

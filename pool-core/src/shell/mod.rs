@@ -30,6 +30,7 @@ use self::holders::Backtraces;
 use self::hooks::Hooks;
 #[cfg(test)]
 use self::model_checks::Mutex;
+use crate::backend::Notice;
 use crate::machine::{Effects, Machine, Policy, Time};
 use crate::{Backend, Config, Context, Stats};
 
@@ -68,9 +69,12 @@ impl<B: Backend> Shared<B> {
                 news: Notify::new(),
                 gathering: tokio::sync::Mutex::new(()),
                 last_probe: health::LastProbe::default(),
-                context: Context::new(config, move || {
+                context: Context::new(config, move |notice| {
                     if let Some(shared) = this.upgrade() {
-                        shared.step_now(Machine::suspect_all);
+                        shared.step_now(match notice {
+                            Notice::SuspectAll => Machine::suspect_all,
+                            Notice::RetireAll => Machine::retire_all,
+                        });
                     }
                 }),
             }

@@ -70,10 +70,9 @@ pub(super) fn class(rules: Rules<'_>, statement: Statement<'_>, at: usize) -> Fa
     if harmless.any(|name| spells(rules.dialect, path, name)) {
         return Facts::MAY_GENERATE_ID;
     }
-    match rules.dialect {
-        Dialect::Postgres => Facts::DOUBT,
-        Dialect::MySql => Facts::DOUBT - Facts::MAY_CHANGE_NAMESPACE,
-    }
+    // MySQL's functions cannot change the database, and PostgreSQL plans afresh by itself when
+    // the search path has changed.
+    Facts::DOUBT - Facts::MAY_CHANGE_NAMESPACE
 }
 
 /// PostgreSQL reads `x.f` as `f(x)` if `x` has no such field, and MariaDB has `sequence.nextval`.

@@ -17,7 +17,7 @@ pub(super) fn class(rules: Rules<'_>, statement: Statement<'_>) -> Facts {
 
         "begin" | "start" => transaction::BEGIN,
         "commit" | "end" | "rollback" | "abort" => transaction::end(statement),
-        "prepare" if matches!(statement.token(2), Token::Text(_)) => transaction::END,
+        "prepare" if matches!(statement.token(2), Token::Text(_)) => transaction::COMMIT,
         "savepoint" | "release" | "lock" | "fetch" | "move" | "close" => Facts::LOCAL,
         "declare" if statement.has_phrase(&["with", "hold"]) => {
             Facts::SESSION | inner().as_suspicions()
@@ -54,29 +54,24 @@ pub(super) fn opens_body(statement: Statement<'_>) -> bool {
 }
 
 fn set(statement: Statement<'_>) -> Facts {
-    match statement.keyword(1).as_str() {
-        "transaction" | "constraints" => Facts::LOCAL,
-        "local" => Facts::LOCAL | setting(statement.name(2)),
-        "session" if !statement.is(2, &["authorization"]) => {
-            Facts::SESSION | setting(statement.name(2))
-        }
-        _ => Facts::SESSION | setting(statement.name(1)),
-    }
+    let (scope, name) = match statement.keyword(1).as_str() {
+        "transaction" | "constraints" => return Facts::LOCAL,
+        "local" => (Facts::LOCAL, 2),
+        "session" => (Facts::SESSION, 2),
+        _ => (Facts::SESSION, 1),
+    };
+    let is_custom = statement.token(name + 1) == Token::Dot;
+    scope | setting(statement.name(name).unwrap_or_default()).only_if(!is_custom)
 }
 
 /// What changing this setting does beyond changing it.
-fn setting(name: Option<&str>) -> Facts {
-    let Some(name) = name else {
-        return Facts::MAY_CHANGE_NAMESPACE;
-    };
+fn setting(name: &str) -> Facts {
     match Lower::new(name).as_str() {
-        // The search path usually starts with the role's own schema.
-        "search_path" | "schema" | "role" | "session" | "session_authorization" => {
-            Facts::MAY_CHANGE_NAMESPACE
-        }
         // No rollback takes the seed back.
         "seed" => Facts::MAY_LEAVE_STATE,
-        _ => Facts::empty(),
+        "application_name" | "synchronous_commit" | "work_mem" => Facts::empty(),
+        name if name.contains('.') || name.ends_with("_timeout") => Facts::empty(),
+        _ => Facts::MAY_CHANGE_NAMESPACE,
     }
 }
 
@@ -117,8 +112,8 @@ pub(super) fn function_with_effects(name: &str, arguments: Statement<'_>) -> Opt
 /// `set_config(name, value, is_local)`.
 fn set_config(arguments: Statement<'_>) -> Facts {
     let name = match arguments.0 {
-        [Token::Text(name), Token::Comma, ..] => Some(*name),
-        _ => None,
+        [Token::Text(name), Token::Comma, ..] => *name,
+        _ => "",
     };
     let last = arguments.len().wrapping_sub(1);
     let is_whole_argument = arguments.before(last) == Token::Comma;

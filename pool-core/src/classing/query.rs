@@ -150,7 +150,9 @@ impl<'a> Scan<'a> {
                 self.facts |= Facts::MAY_HAVE_EFFECTS;
             }
             "lock" if statement.is(at + 1, &["in"]) => self.facts |= Facts::MAY_HAVE_EFFECTS,
-            "next" if statement.phrase_at(at + 1, &["value", "for"]) => self.add_call(Facts::WRITE),
+            "next" if statement.phrase_at(at + 1, &["value", "for"]) => {
+                self.add_call(Facts::WRITE | Facts::MAY_LEAVE_STATE)
+            }
             "previous" if statement.phrase_at(at + 1, &["value", "for"]) => {
                 self.add_call(Facts::LAST_ID);
             }

@@ -3,7 +3,7 @@
 bitflags::bitflags! {
     /// What a scan of the tokens found. No fact at all means a plain read.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Facts: u16 {
+    pub(super) struct Facts: u32 {
         // Suspicions: being wrong about one costs a reset or a retry.
         const MAY_LEAVE_STATE = 1;
         const MAY_HAVE_EFFECTS = 1 << 1;
@@ -13,7 +13,7 @@ bitflags::bitflags! {
         const READS_ID = 1 << 5;
         const READS_LEFTOVERS = 1 << 6;
         const TRANSACTION_STATE = 1 << 7;
-        // Certainties: these get a statement refused.
+        // Certainties: the pool acts on these, and refuses statements for them.
         const WRITES = 1 << 8;
         const NEEDS_HELD = 1 << 9;
         const BEGINS = 1 << 10;
@@ -21,6 +21,8 @@ bitflags::bitflags! {
         const SETS_SESSION = 1 << 12;
         const COMMITS_IMPLICITLY = 1 << 13;
         const SEVERAL = 1 << 14;
+        const COMMITS = 1 << 15;
+        const ROLLS_BACK_TO_SAVEPOINT = 1 << 16;
     }
 }
 
@@ -53,7 +55,9 @@ impl Facts {
         .union(Self::ENDS)
         .union(Self::SETS_SESSION)
         .union(Self::COMMITS_IMPLICITLY)
-        .union(Self::SEVERAL);
+        .union(Self::SEVERAL)
+        .union(Self::COMMITS)
+        .union(Self::ROLLS_BACK_TO_SAVEPOINT);
 
     pub(super) fn only_if(self, condition: bool) -> Self {
         if condition { self } else { Self::empty() }
@@ -132,6 +136,16 @@ impl Verdict {
         self.0.contains(Facts::ENDS)
     }
 
+    /// Ends a transaction by asking to keep its work: `COMMIT`, `END`, `PREPARE TRANSACTION`.
+    pub fn commits(self) -> bool {
+        self.0.contains(Facts::COMMITS)
+    }
+
+    /// `ROLLBACK TO SAVEPOINT`, which revives a failed PostgreSQL transaction.
+    pub fn rolls_back_to_savepoint(self) -> bool {
+        self.0.contains(Facts::ROLLS_BACK_TO_SAVEPOINT)
+    }
+
     /// Certainly sets state that outlives the transaction, which a transaction pooler would hand
     /// to a stranger.
     pub fn sets_session_state(self) -> bool {
@@ -144,8 +158,8 @@ impl Verdict {
         self.0.contains(Facts::COMMITS_IMPLICITLY)
     }
 
-    /// May change what an unqualified name means: the database, search path or role, if only
-    /// until the transaction ends.
+    /// May change what a statement's text means, if only until the transaction ends: the
+    /// database, search path, role, time zone or SQL mode. A function call is not taken to.
     pub fn may_change_namespace(self) -> bool {
         self.0.contains(Facts::MAY_CHANGE_NAMESPACE)
     }

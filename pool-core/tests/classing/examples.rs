@@ -15,6 +15,8 @@ fn describe(verdict: Verdict) -> String {
         ("held", verdict.needs_held_connection()),
         ("begins", verdict.begins_transaction()),
         ("ends", verdict.ends_transaction()),
+        ("keeps", verdict.commits()),
+        ("rewinds", verdict.rolls_back_to_savepoint()),
         ("session", verdict.sets_session_state()),
         ("commits", verdict.commits_implicitly()),
         ("namespace", verdict.may_change_namespace()),

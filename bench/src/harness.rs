@@ -1,0 +1,179 @@
+//! Runs contenders in alternating rounds, so that a noisy moment falls on all of them alike.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::runtime::Runtime;
+
+use crate::{Options, report};
+
+/// Every async contender gets this many threads.
+pub const WORKERS: usize = 2;
+
+pub fn runtime() -> Runtime {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKERS)
+        .enable_all()
+        .build()
+        .expect("a runtime")
+}
+
+/// What one contender did in one round.
+#[derive(Default)]
+pub struct Round {
+    pub operations: u64,
+    pub elapsed: Duration,
+    /// Of each operation, or of a fair sample. Empty where timing one would cost as much as doing it.
+    pub latencies: Vec<Duration>,
+}
+
+/// Does the work for about as long as it is told.
+type Work<'a> = Box<dyn FnMut(Duration) -> Round + 'a>;
+
+/// One workload, and everyone who runs it.
+pub struct Case<'a> {
+    name: String,
+    contenders: Vec<(String, Work<'a>)>,
+    comparisons: Vec<(String, Vec<String>, Option<f64>)>,
+}
+
+impl<'a> Case<'a> {
+    pub fn contender(&mut self, name: &str, work: impl FnMut(Duration) -> Round + 'a) -> &mut Self {
+        self.contenders.push((name.into(), Box::new(work)));
+        self
+    }
+
+    /// Reports `ours` over the fastest of `peers`, beside the ratio that it should reach.
+    pub fn compare(&mut self, ours: &str, peers: &[&str], target: Option<f64>) -> &mut Self {
+        let peers = peers.iter().map(|&peer| peer.into()).collect();
+        self.comparisons.push((ours.into(), peers, target));
+        self
+    }
+}
+
+#[derive(Serialize)]
+pub struct Outcome {
+    pub suite: &'static str,
+    pub case: String,
+    pub results: Vec<Medians>,
+    pub ratios: Vec<Ratio>,
+}
+
+/// One contender's medians over the rounds.
+#[derive(Serialize)]
+pub struct Medians {
+    pub name: String,
+    pub per_second: f64,
+    /// The distance between the quartiles, as a share of the median.
+    pub spread: f64,
+    pub p50_seconds: Option<f64>,
+    pub p99_seconds: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Ratio {
+    pub ours: String,
+    pub peer: String,
+    pub ratio: f64,
+    pub target: Option<f64>,
+}
+
+pub struct Bench<'a> {
+    suite: &'static str,
+    options: &'a Options,
+}
+
+impl<'a> Bench<'a> {
+    pub(crate) fn new(suite: &'static str, options: &'a Options) -> Self {
+        Self { suite, options }
+    }
+
+    /// Sets a case up, measures it and prints it, unless it is filtered out. A round lasts about
+    /// `round`.
+    pub fn case<'c>(&mut self, name: &str, round: Duration, set_up: impl FnOnce(&mut Case<'c>)) {
+        if (self.options.only.as_ref()).is_some_and(|only| !name.contains(only)) {
+            return;
+        }
+        let mut case = Case {
+            name: name.into(),
+            contenders: Vec::new(),
+            comparisons: Vec::new(),
+        };
+        set_up(&mut case);
+        let outcome = match self.options.quick {
+            true => measure(self.suite, case, 3, round / 2),
+            false => measure(self.suite, case, 9, round),
+        };
+        report::print(&outcome, self.options.json);
+    }
+}
+
+fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Duration) -> Outcome {
+    let count = case.contenders.len();
+    for (_, warm_up) in &mut case.contenders {
+        warm_up(length / 2);
+    }
+    let mut measured: Vec<Vec<Round>> = (0..count).map(|_| Vec::new()).collect();
+    for round in 0..rounds {
+        for who in (0..count).map(|turn| (round + turn) % count) {
+            measured[who].push(case.contenders[who].1(length));
+        }
+    }
+    let results: Vec<_> = (case.contenders.iter().zip(measured))
+        .map(|((name, _), rounds)| medians(name, rounds))
+        .collect();
+    let speed = |name: &str| {
+        let found = results.iter().find(|result| result.name == name);
+        found.expect("a compared name is a contender").per_second
+    };
+    let ratios = case.comparisons.into_iter().map(|(ours, peers, target)| {
+        let fastest = peers
+            .into_iter()
+            .max_by(|a, b| speed(a).total_cmp(&speed(b)));
+        let peer = fastest.expect("a comparison has a peer");
+        Ratio {
+            ratio: speed(&ours) / speed(&peer),
+            ours,
+            peer,
+            target,
+        }
+    });
+    Outcome {
+        suite,
+        case: case.name,
+        ratios: ratios.collect(),
+        results,
+    }
+}
+
+fn medians(name: &str, mut rounds: Vec<Round>) -> Medians {
+    let speeds = sorted(
+        rounds
+            .iter()
+            .map(|r| r.operations as f64 / r.elapsed.as_secs_f64()),
+    );
+    let speed = |share| quantile(&speeds, share).expect("there is a round");
+    rounds.iter_mut().for_each(|r| r.latencies.sort_unstable());
+    let latency = |share| {
+        let each = rounds.iter().filter_map(|r| quantile(&r.latencies, share));
+        quantile(&sorted(each.map(|latency| latency.as_secs_f64())), 0.5)
+    };
+    Medians {
+        name: name.into(),
+        per_second: speed(0.5),
+        spread: (speed(0.75) - speed(0.25)) / speed(0.5),
+        p50_seconds: latency(0.5),
+        p99_seconds: latency(0.99),
+    }
+}
+
+fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+fn quantile<T: Copy>(sorted: &[T], share: f64) -> Option<T> {
+    let last = sorted.len().checked_sub(1)?;
+    Some(sorted[(last as f64 * share).round() as usize])
+}

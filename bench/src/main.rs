@@ -1,0 +1,45 @@
+//! Millpond and its peers, side by side. Run it with `cargo xtask bench`.
+
+#[cfg(feature = "acquire")]
+mod acquire;
+mod harness;
+mod report;
+
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+
+use crate::harness::Bench;
+
+type Suite = (&'static str, fn(&mut Bench));
+
+const SUITES: &[Suite] = &[
+    #[cfg(feature = "acquire")]
+    ("acquire", acquire::run),
+];
+
+/// Measures Millpond beside its peers, in alternating rounds, and prints medians and ratios.
+#[derive(Parser)]
+#[command(name = "cargo xtask bench")]
+struct Options {
+    /// The suites to run. All of them, if none is named.
+    #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.0)))]
+    suites: Vec<String>,
+    /// Runs only the cases whose name contains this text.
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+    /// Fewer and shorter rounds, for a first look.
+    #[arg(long)]
+    quick: bool,
+    /// Prints one JSON object a case instead of tables.
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() {
+    let options = Options::parse();
+    for &(suite, run) in SUITES {
+        if options.suites.is_empty() || options.suites.iter().any(|name| name == suite) {
+            run(&mut Bench::new(suite, &options));
+        }
+    }
+}

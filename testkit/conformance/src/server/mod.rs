@@ -1,0 +1,75 @@
+//! Cases for the pools that talk to a server.
+
+pub mod abandoned;
+pub mod failover;
+pub mod hand_over;
+pub mod lifecycle;
+mod load;
+pub mod outage;
+pub mod recovery;
+mod rig;
+mod subject;
+pub mod transactions;
+
+pub use self::rig::Rig;
+pub use self::subject::{Extras, Hook, Queries, Script, ServerLease, ServerSubject, Transaction};
+
+/// Makes a test of every case that needs a server.
+#[macro_export]
+macro_rules! server_cases {
+    ($subject:ty, #[$attribute:meta]) => {
+        $crate::cases!($subject, [#[$attribute]], server::hand_over {
+            session_state_is_not_inherited,
+            locks_are_released_without_a_new_loan,
+            a_warm_plain_statement_costs_one_round_trip,
+            a_half_read_result_reaches_nobody_else,
+            a_generated_id_is_never_another_borrowers,
+            a_panic_in_a_hook_costs_no_capacity,
+        });
+        $crate::cases!($subject, [#[$attribute]], server::transactions {
+            a_transaction_dropped_at_any_point_is_whole_or_absent,
+            a_write_whose_reply_is_lost_is_not_replayed,
+            a_commit_succeeds_only_if_the_work_is_stored,
+            a_panic_in_a_transaction_rolls_it_back,
+            an_ignored_deadlock_stores_each_write_once,
+            a_migration_fails_no_cached_statement_outside_a_transaction,
+            a_migration_causes_no_hidden_retry_inside_a_transaction,
+        });
+        $crate::cases!($subject, [#[$attribute]], server::abandoned {
+            an_abandoned_query_is_stopped_and_delays_nobody,
+            a_late_cancel_hits_no_other_statement,
+            a_cancel_that_outlives_the_server_hits_no_other_session,
+        });
+        $crate::cases!($subject, [#[$attribute]], server::recovery {
+            a_pool_at_rest_fails_no_request_after_the_server_fails,
+            under_load_only_writes_in_flight_fail,
+            the_second_request_succeeds_however_many_connections_died,
+            the_servers_idle_limit_needs_no_tuning,
+            swallowed_idle_connections_delay_a_request_under_a_second,
+            swallowed_resets_give_their_capacity_back,
+            stalled_calls_fail_and_a_long_query_is_left_alone,
+        });
+        $crate::cases!($subject, [#[$attribute]], server::outage {
+            a_silent_dial_is_overtaken_and_given_up,
+            a_refusing_server_gets_few_dials_and_is_used_at_once,
+            a_closing_server_gets_few_dials_and_is_used_at_once,
+            slow_handshakes_fill_the_pool_though_callers_give_up,
+            each_failure_to_connect_has_its_own_error,
+            rotating_credentials_fails_no_request,
+        });
+        $crate::cases!($subject, [#[$attribute]], server::failover {
+            the_second_write_after_a_failover_succeeds,
+            writes_resume_when_the_address_moves_late,
+            deliberate_read_only_work_retires_nothing,
+        });
+        $crate::cases!($subject, [#[$attribute]], server::lifecycle {
+            connections_born_together_do_not_die_together,
+            the_pool_shrinks_after_a_burst,
+            a_burst_of_short_requests_opens_few_connections,
+            a_pool_outlives_its_runtime_or_says_how_to,
+            close_says_goodbye_and_does_not_wait_for_a_silent_server,
+            a_smaller_size_binds_at_once,
+            the_statistics_match_the_servers_view,
+        });
+    };
+}

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "classing")]
 pub mod classing;
+#[cfg(feature = "net")]
+pub mod net;
 
 mod backend;
 mod error;

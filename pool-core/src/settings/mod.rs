@@ -11,8 +11,9 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use self::config::Config;
+use self::value::Scalar;
+pub(crate) use self::value::Value;
 pub use self::value::{Limit, Names, Reset, Validation};
-use self::value::{Scalar, Value};
 use crate::{Error, ErrorKind};
 
 /// The one list of settings. It calls `$then!` with every setting's documentation, name, stored

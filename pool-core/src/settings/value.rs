@@ -68,7 +68,7 @@ impl<S: Into<String>> From<Vec<S>> for Names {
 /// A value as a configuration file holds it.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Scalar {
+pub(crate) enum Scalar {
     Flag(bool),
     Count(u64),
     Number(f64),
@@ -88,7 +88,7 @@ impl Scalar {
     }
 }
 
-pub(super) trait Value: Sized {
+pub(crate) trait Value: Sized {
     /// The error says what was wanted.
     fn parse(text: &str) -> Result<Self, &'static str>;
     fn to_scalar(&self) -> Scalar;

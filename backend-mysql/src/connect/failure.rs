@@ -1,0 +1,51 @@
+//! Tells the failures of a dial that waiting may mend from those that it will not.
+
+use millpond_core::{Error, ErrorKind};
+use mysql_async::{DriverError, Error as MysqlError};
+
+const ACCESS_DENIED: u16 = 1045;
+const TLS_REQUIRED: u16 = 3159;
+
+/// Refusals by the server that last until somebody steps in.
+const REJECTIONS: &[u16] = &[
+    1044, // No access to the database.
+    ACCESS_DENIED,
+    1049, // No such database.
+    1102, // A bad database name.
+    1130, // This host may not connect.
+    1251, // The authentication method is not supported.
+    1524, // Its plugin is not loaded.
+    1698, // Access denied, to an account without a password.
+    1820, // The password has expired, and must be changed.
+    1862, // The password has expired.
+    3118, // The account is locked (MySQL).
+    TLS_REQUIRED,
+    4151, // The account is locked (MariaDB).
+];
+
+pub(super) fn dial_error(error: MysqlError) -> Error {
+    let (kind, advice) = match &error {
+        MysqlError::Server(error) if REJECTIONS.contains(&error.code) => (ErrorKind::Rejected, ""),
+        MysqlError::Driver(DriverError::CleartextPluginDisabled) => (
+            ErrorKind::Rejected,
+            "this account needs enable_cleartext_plugin=true, which is safe only with verified TLS",
+        ),
+        MysqlError::Driver(
+            DriverError::NoClientSslFlagFromServer
+            | DriverError::MysqlOldPasswordDisabled
+            | DriverError::UnknownAuthPlugin { .. },
+        ) => (ErrorKind::Rejected, ""),
+        MysqlError::Driver(DriverError::NoKeyFound) => (
+            ErrorKind::Config,
+            "`ssl-cert` is the client's certificate and needs `ssl-key`, while the server's \
+             authority goes in `ssl-ca`",
+        ),
+        error => super::tls::failure(error).unwrap_or((ErrorKind::Unavailable, "")),
+    };
+    Error::new(kind, advice).with_cause(error)
+}
+
+/// Whether an unencrypted login that failed this way could succeed over TLS.
+pub(super) fn may_depend_on_tls(error: &MysqlError) -> bool {
+    matches!(error, MysqlError::Server(error) if [ACCESS_DENIED, TLS_REQUIRED].contains(&error.code))
+}

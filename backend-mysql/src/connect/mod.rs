@@ -1,0 +1,188 @@
+//! From a URL to an authenticated connection.
+
+mod failure;
+mod handshake;
+mod session;
+mod target;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+use std::fmt;
+use std::time::Duration;
+
+use millpond_core::net::{Credentials, Endpoint, Opener, Provider, Reached, Role, Route};
+use millpond_core::{Error, Settings};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+
+use self::failure::dial_error;
+pub use self::target::Target;
+use self::tls::Tls;
+
+/// Aurora's replicas set only the second.
+const ROLE_QUERY: &str = "SELECT @@global.read_only, @@global.innodb_read_only";
+
+/// Opens connections to one [`Target`].
+pub(crate) struct Dialer {
+    route: Route,
+    /// Each attempt adds its address and its TLS.
+    opts: Opts,
+    tls: Tls,
+    session_setup: String,
+}
+
+/// A new connection.
+pub(crate) struct Dialed {
+    pub(crate) conn: Conn,
+    pub(crate) endpoint: Endpoint,
+    /// A writable server was preferred, but only this read-only one answered.
+    pub(crate) stand_in: bool,
+}
+
+impl Dialer {
+    /// Also returns the pool settings that the target holds.
+    pub(crate) fn new(target: Target) -> Result<(Self, Settings), crate::Error> {
+        Self::parse(target).map_err(Error::cast)
+    }
+
+    fn parse(target: Target) -> Result<(Self, Settings), Error> {
+        let (mut options, base) = target.into_options()?;
+        let settings = target::take_settings(&mut options)?;
+        let route = target::take_route(&mut options, base.as_ref())?;
+        let opts = target::take_opts(&mut options, base.as_ref())?;
+        let tls = Tls::take(&mut options, base.as_ref())?;
+        tls.refuse_sockets(route.hosts())?;
+        let session_setup = session::take_setup(&mut options)?;
+        target::finish(options)?;
+        let dialer = Self {
+            route,
+            opts,
+            tls,
+            session_setup,
+        };
+        Ok((dialer, settings))
+    }
+
+    pub(crate) fn set_credentials(&mut self, provider: Provider) {
+        self.route.set_credentials(provider);
+    }
+
+    /// Changes the driver's options for later dials.
+    pub(crate) fn tune(&mut self, change: impl FnOnce(OptsBuilder) -> OptsBuilder) {
+        self.opts = change(OptsBuilder::from_opts(self.opts.clone())).into();
+    }
+
+    /// What the URL asks of a session, as the arguments of a `SET`. A dial does not run it, and a
+    /// reset undoes it.
+    pub(crate) fn session_setup(&self) -> &str {
+        &self.session_setup
+    }
+
+    /// The database that sessions start in.
+    pub(crate) fn database(&self) -> Option<&str> {
+        self.opts.db_name()
+    }
+
+    /// How many times its timeout a dial may take.
+    pub(crate) fn rounds(&self) -> u32 {
+        self.route.rounds()
+    }
+
+    /// Dials the best host that answers, allowing `timeout` for each.
+    pub(crate) async fn dial(&self, timeout: Duration) -> Result<Dialed, crate::Error> {
+        let reached = self.route.dial(self, timeout).await;
+        reached.map(Dialed::from).map_err(Error::cast)
+    }
+
+    /// Dials the very server that an earlier dial reached.
+    pub(crate) async fn dial_again(
+        &self,
+        endpoint: &Endpoint,
+        timeout: Duration,
+    ) -> Result<Dialed, crate::Error> {
+        let reached = self.route.dial_again(self, endpoint, timeout).await;
+        reached.map(Dialed::from).map_err(Error::cast)
+    }
+
+    fn opts_for(&self, endpoint: &Endpoint, credentials: Option<&Credentials>) -> OptsBuilder {
+        let mut opts = OptsBuilder::from_opts(self.opts.clone());
+        if let Some(credentials) = credentials {
+            let user = credentials.user().or(self.opts.user());
+            opts = opts.user(user).pass(Some(credentials.password()));
+        }
+        match endpoint {
+            Endpoint::Tcp { name, address } => opts
+                .socket(None::<String>)
+                .ip_or_hostname(name)
+                .tcp_port(address.port())
+                .resolved_ips(Some([address.ip()])),
+            Endpoint::Socket(path) => opts.socket(Some(path.to_string_lossy())),
+        }
+    }
+}
+
+impl Opener for Dialer {
+    type Connection = Conn;
+
+    async fn open(
+        &self,
+        endpoint: &Endpoint,
+        credentials: Option<&Credentials>,
+    ) -> Result<Conn, Error> {
+        let opts = self.opts_for(endpoint, credentials);
+        if self.tls.was_lacking(endpoint) {
+            match handshake::connect(opts.clone().into()).await {
+                // The server may have been set up for TLS since.
+                Err(error) if failure::may_depend_on_tls(&error) => self.tls.forget(endpoint),
+                opened => return opened.map_err(dial_error),
+            }
+        }
+        let ssl = self.tls.ssl_opts(endpoint).await?;
+        match handshake::connect(opts.clone().ssl_opts(ssl).into()).await {
+            Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
+                if self.tls.is_optional() =>
+            {
+                let opened = handshake::connect(opts.into()).await;
+                (opened.inspect(|_| self.tls.note_lacking(endpoint))).map_err(dial_error)
+            }
+            opened => opened.map_err(dial_error),
+        }
+    }
+
+    async fn role(&self, conn: &mut Conn) -> Result<Role, Error> {
+        let flags = conn.query_first::<(String, String), _>(ROLE_QUERY).await;
+        // MariaDB 12 answers with words.
+        let is_off = |flag: &str| matches!(flag, "0" | "OFF");
+        let flags = flags.map_err(dial_error)?;
+        let writable = flags.is_some_and(|(server, engine)| is_off(&server) && is_off(&engine));
+        Ok(Role {
+            writable,
+            standby: !writable,
+        })
+    }
+
+    async fn close(&self, conn: Conn) {
+        // The socket closes either way.
+        let _ = conn.disconnect().await;
+    }
+}
+
+impl From<Reached<Conn>> for Dialed {
+    fn from(reached: Reached<Conn>) -> Self {
+        Self {
+            conn: reached.connection,
+            endpoint: reached.endpoint,
+            stand_in: reached.stand_in,
+        }
+    }
+}
+
+impl fmt::Debug for Dialer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dialer")
+            .field("hosts", &self.route.hosts())
+            .field("tls", &self.tls.mode)
+            .finish_non_exhaustive()
+    }
+}

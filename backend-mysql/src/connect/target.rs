@@ -1,0 +1,227 @@
+//! What the user names as the database, and the hosts and driver options in it.
+
+use std::fmt;
+use std::time::Duration;
+
+use millpond_core::net::{Host, Options, Route, invalid, unwrap_pasted};
+use millpond_core::{Error, Reset, Settings};
+use mysql_async::{Compression, Opts, OptsBuilder, SslOpts};
+
+const DEFAULT_PORT: u16 = 3306;
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+/// The database that a pool connects to: a `mysql://` or `mariadb://` URL, or the driver's
+/// [`Opts`].
+///
+/// Mistakes are reported when the pool is built, and the `Debug` form shows no value.
+///
+/// ```
+/// use millpond_mysql::Target;
+///
+/// let target = Target::from("mysql://app@db.example.com/shop")
+///     .option("password", "needs/no%escaping")
+///     .option("ssl-mode", "VERIFY_IDENTITY");
+/// ```
+#[derive(Clone)]
+pub struct Target {
+    source: Source,
+    added: Options,
+}
+
+#[derive(Clone)]
+enum Source {
+    Text(String),
+    Opts(Opts),
+}
+
+impl Target {
+    /// Sets one of the options that a URL can hold, in place of the URL's own.
+    #[must_use]
+    pub fn option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.added.push(key, value);
+        self
+    }
+
+    /// The options, and the driver's `Opts` that they amend.
+    pub(super) fn into_options(self) -> Result<(Options, Option<Opts>), Error> {
+        let (mut options, base) = match self.source {
+            Source::Text(text) => (parse(&text)?, None),
+            Source::Opts(opts) => (address_of(&opts), Some(opts)),
+        };
+        options.refuse_stray_passwords()?;
+        options.extend(self.added);
+        Ok((options, base))
+    }
+
+    fn new(source: Source) -> Self {
+        Self {
+            source,
+            added: Options::default(),
+        }
+    }
+}
+
+fn parse(text: &str) -> Result<Options, Error> {
+    Options::from_url(unwrap_pasted(text), &["mysql", "mariadb", "mysql2"])?
+        .ok_or_else(|| invalid("expected a URL such as mysql://user:password@host:3306/database"))
+}
+
+fn address_of(opts: &Opts) -> Options {
+    let mut options = Options::default();
+    options.push("host", opts.ip_or_hostname());
+    options.push("port", opts.tcp_port().to_string());
+    options.push("socket", opts.socket().unwrap_or_default());
+    options
+}
+
+pub(super) fn take_settings(options: &mut Options) -> Result<Settings, Error> {
+    // Drivers for Java and Node spell it in camel case, and count milliseconds.
+    if let Some(entry) = options.take(&["connect_timeout"]) {
+        let in_milliseconds = entry.key() == "connectTimeout" && entry.value() != "0";
+        let unit = if in_milliseconds { "ms" } else { "" };
+        options.push(entry.key(), format!("{}{unit}", entry.value()));
+    }
+    let mut settings = options.take_settings()?;
+    if options.flag(&["reset_connection"])? == Some(true) {
+        settings.reset.get_or_insert(Reset::Always);
+    }
+    let idle = options.time(&["conn_ttl"], Duration::from_secs(1))?;
+    if let Some(idle) = idle.filter(|idle| !idle.is_zero()) {
+        settings.idle_timeout.get_or_insert(idle.into());
+    }
+    Ok(settings)
+}
+
+pub(super) fn take_route(options: &mut Options, base: Option<&Opts>) -> Result<Route, Error> {
+    let names = options.take_hosts(DEFAULT_PORT, 1)?;
+    let socket = options.text(&["socket", "unix_socket", "socketPath"]);
+    let host = |(name, port): &(String, u16)| match name.as_str() {
+        "" => Host::tcp("localhost", *port),
+        path if path.starts_with('/') => Ok(Host::Socket(path.into())),
+        name => Host::tcp(name, *port),
+    };
+    let mut hosts = match socket {
+        Some(_) if names.len() > 1 => {
+            return Err(invalid("`socket` cannot go with several hosts"));
+        }
+        Some(path) => vec![Host::Socket(path.into())],
+        None => names.iter().map(host).collect::<Result<_, _>>()?,
+    };
+    if let Some(base) = base
+        && let Some(resolved) = base.resolved_ips()
+        && let [
+            Host::Tcp {
+                name, addresses, ..
+            },
+        ] = hosts.as_mut_slice()
+        && name == base.ip_or_hostname()
+    {
+        addresses.clone_from(resolved);
+    }
+    Ok(Route::new(hosts, None))
+}
+
+/// Takes the login and the driver's own options.
+pub(super) fn take_opts(options: &mut Options, base: Option<&Opts>) -> Result<Opts, Error> {
+    let base = base.cloned().unwrap_or_default();
+    if options.flag(&["prefer_socket"])? == Some(true) {
+        // The driver would move to whatever local server has the path that the remote one reports.
+        return Err(invalid(
+            "prefer_socket=true is not supported; name the socket with `socket`",
+        ));
+    }
+    let or = |text: Option<String>, base: Option<&str>| text.or(base.map(Into::into));
+    let keepalive = options.time(&["tcp_keepalive"], MILLISECOND)?;
+    let keepalive = keepalive.or(base.tcp_keepalive()).unwrap_or(KEEPALIVE_IDLE);
+    // The kernel counts whole seconds, and refuses zero.
+    let keepalive = (!keepalive.is_zero()).then(|| keepalive.max(Duration::from_secs(1)));
+    let mut flag = |keys, base| options.flag(keys).map(|flag| flag.unwrap_or(base));
+    let opts = OptsBuilder::from_opts(base.clone())
+        .prefer_socket(false)
+        .ssl_opts(None::<SslOpts>)
+        .tcp_keepalive(keepalive)
+        .tcp_nodelay(flag(&["tcp_nodelay"], base.tcp_nodelay())?)
+        .secure_auth(flag(&["secure_auth"], base.secure_auth())?)
+        .client_found_rows(flag(&["client_found_rows"], base.client_found_rows())?)
+        .enable_cleartext_plugin(flag(
+            &["enable_cleartext_plugin", "allowCleartextPasswords"],
+            base.enable_cleartext_plugin(),
+        )?)
+        .user(or(options.text(&["user", "username"]), base.user()))
+        .pass(or(options.text(&["password"]), base.pass()))
+        .db_name(or(options.text(&["dbname", "database"]), base.db_name()))
+        .max_allowed_packet(
+            (options.number(&["max_allowed_packet"])?).or(base.max_allowed_packet()),
+        )
+        .wait_timeout(options.number(&["wait_timeout"])?.or(base.wait_timeout()))
+        .compression(take_compression(options)?.unwrap_or(base.compression()));
+    Ok(opts.into())
+}
+
+fn take_compression(options: &mut Options) -> Result<Option<Option<Compression>>, Error> {
+    let Some(entry) = options.take(&["compression"]) else {
+        return Ok(None);
+    };
+    Ok(Some(match (entry.value(), entry.number(), entry.flag()) {
+        ("fast", ..) => Some(Compression::fast()),
+        ("best", ..) => Some(Compression::best()),
+        (_, Ok(level @ 0..=9), _) => Some(Compression::new(level)),
+        (.., Ok(is_on)) => is_on.then(Compression::default),
+        _ => return Err(entry.must_be("on, off, fast, best, or from 0 to 9")),
+    }))
+}
+
+/// Deals with the options that set nothing here, and refuses any that is unknown.
+pub(super) fn finish(mut options: Options) -> Result<(), Error> {
+    // The driver always fetches the key when it must, so a ban on that could not be kept.
+    options.choice(&["allowPublicKeyRetrieval"], &[("true", ())])?;
+    // How other pools time their upkeep, and how other languages map their types.
+    options.take(&[
+        "abs_conn_ttl_jitter",
+        "ttl_check_interval",
+        "autoReconnect",
+        "reconnect",
+        "parseTime",
+        "serverTimezone",
+        "serverVersion",
+        "useUnicode",
+    ]);
+    options.finish()
+}
+
+impl From<String> for Target {
+    fn from(text: String) -> Self {
+        Self::new(Source::Text(text))
+    }
+}
+
+impl From<&str> for Target {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+impl From<&String> for Target {
+    fn from(text: &String) -> Self {
+        text.clone().into()
+    }
+}
+
+impl From<Opts> for Target {
+    fn from(opts: Opts) -> Self {
+        Self::new(Source::Opts(opts))
+    }
+}
+
+impl From<OptsBuilder> for Target {
+    fn from(builder: OptsBuilder) -> Self {
+        Opts::from(builder).into()
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Target").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,61 @@
+//! Tells the failures of a dial that waiting may mend from those that it will not.
+
+use std::error::Error as _;
+use std::io;
+
+use millpond_core::{Error, ErrorKind};
+use tokio_postgres::error::{DbError, SqlState};
+
+/// The driver keeps its kinds of error private, and shows them only as these texts.
+const TLS_FAILED: &str = "error performing TLS handshake";
+const LOGIN_FAILED: [&str; 2] = ["authentication error", "invalid configuration"];
+const UNSENDABLE: &str = "error encoding message to server";
+
+/// PgBouncer gives every refusal one code, whether it is full or the password is wrong.
+const POOLER_REJECTIONS: [&str; 6] = [
+    "authentication failed",
+    "login rejected",
+    "no such database",
+    "no such user",
+    "SSL required",
+    "unsupported startup parameter",
+];
+
+pub(super) fn dial_error(error: tokio_postgres::Error) -> Error {
+    let io_error = error.source().and_then(|e| e.downcast_ref::<io::Error>());
+    let text = error.to_string();
+    let is_rejection = match (error.as_db_error(), io_error) {
+        (Some(error), _) => is_rejection(error),
+        (_, Some(error)) => super::tls::is_refusal(error),
+        _ => text == TLS_FAILED || LOGIN_FAILED.contains(&text.as_str()),
+    };
+    let kind = match is_rejection {
+        true => ErrorKind::Rejected,
+        false if text == UNSENDABLE => ErrorKind::Config,
+        false => ErrorKind::Unavailable,
+    };
+    Error::new(kind, "").with_cause(error)
+}
+
+fn is_rejection(error: &DbError) -> bool {
+    match error.code().code().get(..2) {
+        // The login, the database, a privilege, or a setting in `options`.
+        Some("28" | "3D" | "42" | "22" | "0A") => true,
+        Some("08") => (POOLER_REJECTIONS.iter()).any(|text| error.message().contains(text)),
+        _ => *error.code() == SqlState::CANT_CHANGE_RUNTIME_PARAM,
+    }
+}
+
+/// Whether the same attempt could succeed with TLS switched the other way. A wrong password could
+/// not, and is not worth sending again unencrypted.
+pub(super) fn may_depend_on_tls(error: &Error) -> bool {
+    let error = error.clone().cast::<tokio_postgres::Error>();
+    error.driver().is_some_and(|error| {
+        let Some(refusal) = error.as_db_error() else {
+            let io_error = error.source().and_then(|e| e.downcast_ref());
+            return error.to_string() == TLS_FAILED || io_error.is_some_and(super::tls::is_refusal);
+        };
+        *refusal.code() == SqlState::INVALID_AUTHORIZATION_SPECIFICATION
+            || refusal.message().contains("SSL required")
+    })
+}

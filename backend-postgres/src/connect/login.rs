@@ -1,0 +1,137 @@
+//! What the startup packet and the authentication need.
+
+use std::path::PathBuf;
+
+use millpond_core::net::{Credentials, Endpoint, Options, invalid};
+use millpond_core::{Error, ErrorKind};
+use tokio_postgres::Config;
+use tokio_postgres::config::ChannelBinding;
+
+use super::environment::DefaultFiles;
+use super::passfile;
+
+pub(super) const USER_KEYS: &[&str] = &["user", "username"];
+pub(super) const DATABASE_KEYS: &[&str] = &["dbname", "database"];
+
+/// Server settings that other tools accept as options of their own.
+const SESSION_SETTINGS: &[&str] = &[
+    "datestyle",
+    "idle_in_transaction_session_timeout",
+    "lock_timeout",
+    "search_path",
+    "statement_timeout",
+    "timezone",
+];
+
+pub(super) struct Login {
+    /// Has no hosts and no TLS mode.
+    config: Config,
+    /// Consulted only when there is no other password.
+    passfile: Option<PathBuf>,
+}
+
+impl Login {
+    pub(super) fn take(
+        options: &mut Options,
+        files: &DefaultFiles,
+        behind_pooler: bool,
+    ) -> Result<Self, Error> {
+        let mut config = Config::new();
+        if let Some(user) = options.text(USER_KEYS) {
+            config.user(user);
+        }
+        if let Some(password) = options.text(&["password"]) {
+            config.password(password);
+        }
+        if let Some(database) = options.text(DATABASE_KEYS) {
+            config.dbname(database);
+        }
+        let fallback_name = options.text(&["fallback_application_name"]);
+        if let Some(name) = options.text(&["application_name"]).or(fallback_name) {
+            config.application_name(name);
+        }
+        if let Some(arguments) = take_arguments(options, behind_pooler) {
+            config.options(arguments);
+        }
+        let bindings = [
+            ("disable", ChannelBinding::Disable),
+            ("prefer", ChannelBinding::Prefer),
+            ("require", ChannelBinding::Require),
+        ];
+        if let Some(binding) = options.choice(&["channel_binding"], &bindings)? {
+            config.channel_binding(binding);
+        }
+        let passfile = options.text(&["passfile"]).map(PathBuf::from);
+        let passfile = passfile.or_else(|| files.passfile.clone());
+        Ok(Self { config, passfile })
+    }
+
+    /// The driver's configuration for one attempt.
+    pub(super) async fn config(
+        &self,
+        endpoint: &Endpoint,
+        credentials: Option<&Credentials>,
+    ) -> Result<Config, Error> {
+        let mut config = self.config.clone();
+        if let Some(credentials) = credentials {
+            config.password(credentials.password());
+        }
+        let user = credentials.and_then(Credentials::user);
+        let user = match user.or(self.config.get_user()) {
+            Some(user) => user.to_owned(),
+            None => whoami::username()
+                .map_err(|cause| invalid("no user is given").with_cause(cause.to_string()))?,
+        };
+        if config.get_password().is_none()
+            && let Some(path) = &self.passfile
+        {
+            let database = self.config.get_dbname().unwrap_or(&user);
+            if let Some(password) = passfile::look_up(path, endpoint, database, &user).await? {
+                config.password(password);
+            }
+        }
+        config.user(user);
+        Ok(config)
+    }
+
+    /// Says where a password was looked for, if the lack of one is the error.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        if !error.to_string().ends_with("password missing") {
+            return error;
+        }
+        let mut message = "the server asks for a password, and none is given".to_owned();
+        if let Some(path) = &self.passfile {
+            message += &format!("; {} {}", path.display(), passfile::why_unhelpful(path));
+        }
+        Error::new(ErrorKind::Rejected, message)
+    }
+}
+
+/// The server's command-line arguments: `options`, and settings that have keys of their own.
+fn take_arguments(options: &mut Options, behind_pooler: bool) -> Option<String> {
+    let mut arguments = Vec::new();
+    let mut set = |setting: &str, value: &str| {
+        let value = value
+            .replace('\\', r"\\")
+            .replace(char::is_whitespace, r"\ ");
+        arguments.push(format!("-c {setting}={value}"));
+    };
+    // Prisma writes the default schema into every URL, and a pooler would refuse the setting.
+    let schema = options.text(&["schema"]);
+    if let Some(schema) = schema.filter(|schema| !(behind_pooler && schema == "public")) {
+        set(
+            "search_path",
+            &format!("\"{}\"", schema.replace('"', "\"\"")),
+        );
+    }
+    if let Some(path) = options.text(&["currentSchema"]) {
+        set("search_path", &path);
+    }
+    for setting in SESSION_SETTINGS {
+        if let Some(value) = options.text(&[setting]) {
+            set(setting, &value);
+        }
+    }
+    arguments.extend(options.text(&["options"]));
+    (!arguments.is_empty()).then(|| arguments.join(" "))
+}

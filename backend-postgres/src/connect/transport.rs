@@ -1,0 +1,171 @@
+//! The byte streams that connections run over.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use millpond_core::Error;
+use millpond_core::net::Options;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+// A peer that has fallen silent is given up after 25 s, whether or not it has acknowledged the query.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
+const KEEPALIVE_COUNT: u32 = 3;
+const USER_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// A byte stream to a server.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
+
+/// Replaces DNS and TCP for every connection and cancel request of a pool: a tunnel, or a simulated
+/// network. TLS runs on top of it.
+pub trait Transport: Send + Sync + 'static {
+    /// Looks up a host name. It is asked again for each dial, and never about an IP address.
+    fn resolve<'a>(&'a self, host: &'a str) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
+
+    /// Opens a stream.
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Stream>>>;
+}
+
+/// The system's DNS and TCP.
+pub(super) struct Tcp {
+    keepalive: Option<TcpKeepalive>,
+    user_timeout: Option<Duration>,
+}
+
+impl Tcp {
+    /// As in libpq, a zero leaves a value at the system's default.
+    pub(super) fn take(options: &mut Options) -> Result<Self, Error> {
+        let mut time = |key, unit, default| {
+            let time = options.time(&[key], unit)?.unwrap_or(default);
+            Ok::<_, Error>(Some(time).filter(|time| !time.is_zero()))
+        };
+        let (second, millisecond) = (Duration::from_secs(1), Duration::from_millis(1));
+        let user_timeout = time("tcp_user_timeout", millisecond, USER_TIMEOUT)?;
+        let mut keepalive = TcpKeepalive::new();
+        if let Some(idle) = time("keepalives_idle", second, KEEPALIVE_IDLE)? {
+            keepalive = keepalive.with_time(idle);
+        }
+        if let Some(interval) = time("keepalives_interval", second, KEEPALIVE_INTERVAL)? {
+            keepalive = keepalive.with_interval(interval);
+        }
+        let count = options.number(&["keepalives_count", "keepalives_retries"])?;
+        if count != Some(0) {
+            keepalive = keepalive.with_retries(count.unwrap_or(KEEPALIVE_COUNT));
+        }
+        let is_on = options.flag(&["keepalives", "tcpKeepAlive"])?;
+        Ok(Self {
+            keepalive: is_on.unwrap_or(true).then_some(keepalive),
+            user_timeout,
+        })
+    }
+}
+
+impl Transport for Tcp {
+    fn resolve<'a>(&'a self, host: &'a str) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(millpond_core::net::resolve(host))
+    }
+
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Stream>>> {
+        Box::pin(async move {
+            let stream = TcpStream::connect(address).await?;
+            stream.set_nodelay(true)?;
+            if let Some(keepalive) = &self.keepalive {
+                SockRef::from(&stream).set_tcp_keepalive(keepalive)?;
+            }
+            set_user_timeout(&stream, self.user_timeout)?;
+            Ok(Box::new(stream) as _)
+        })
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn set_user_timeout(stream: &TcpStream, timeout: Option<Duration>) -> io::Result<()> {
+    SockRef::from(stream).set_tcp_user_timeout(timeout)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn set_user_timeout(_: &TcpStream, _: Option<Duration>) -> io::Result<()> {
+    Ok(())
+}
+
+#[cfg(unix)]
+pub(super) async fn connect_socket(path: &Path) -> io::Result<Box<dyn Stream>> {
+    Ok(Box::new(tokio::net::UnixStream::connect(path).await?))
+}
+
+#[cfg(not(unix))]
+pub(super) async fn connect_socket(_: &Path) -> io::Result<Box<dyn Stream>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// The stream as the driver gets it.
+pub(crate) struct Wire {
+    stream: Box<dyn Stream>,
+    awaits_close: bool,
+}
+
+impl Wire {
+    pub(super) fn new(stream: Box<dyn Stream>) -> Self {
+        Self {
+            stream,
+            awaits_close: false,
+        }
+    }
+
+    /// Makes a shutdown wait for the peer to close. That is the server's only sign that it has acted
+    /// on a cancel request, and the driver does not wait for it.
+    pub(super) fn awaiting_close(mut self) -> Self {
+        self.awaits_close = true;
+        self
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.awaits_close {
+            return Pin::new(&mut self.stream).poll_shutdown(context);
+        }
+        let mut ignored = [0; 512];
+        loop {
+            let mut buffer = ReadBuf::new(&mut ignored);
+            match ready!(self.as_mut().poll_read(context, &mut buffer)) {
+                Ok(()) if !buffer.filled().is_empty() => {}
+                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
+                    return Poll::Ready(Err(error));
+                }
+                _ => return Poll::Ready(Ok(())),
+            }
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! What every backend that dials a server needs: URLs, the choice of a host, and credentials.
+//!
+//! [`Options`] holds what a URL says, and a backend takes from it what it knows. A [`Route`] then
+//! tries the hosts through the backend's [`Opener`].
+
+mod credentials;
+mod file;
+mod host;
+mod options;
+mod role;
+mod route;
+mod url;
+
+pub use self::credentials::{Credentials, Provider};
+pub use self::file::{read_file, read_tls_file};
+pub use self::host::{Endpoint, Host, resolve};
+pub use self::options::{Entry, Options};
+pub use self::role::{Role, Wanted};
+pub use self::route::{Opener, Reached, Route, join_errors, within};
+pub use self::url::unwrap_pasted;
+use crate::{Error, ErrorKind};
+
+/// An error of kind [`Config`](ErrorKind::Config).
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}

@@ -1,1 +1,31 @@
 //! A Millpond connection pool for SQLite.
+
+mod backend;
+mod batch;
+mod builder;
+mod checkpoint;
+mod database;
+mod guard;
+mod lease;
+mod location;
+mod native;
+mod pool;
+mod relay;
+mod session;
+mod ticket;
+mod workers;
+mod writer;
+
+pub use builder::Builder;
+pub use lease::Lease;
+pub use millpond_core::{
+    ErrorKind, Health, Holder, Limit, Names, Reset, Settings, Stats, Validation, stats,
+};
+pub use pool::Pool;
+pub use rusqlite;
+
+/// An error from the pool or from SQLite. [`driver`](millpond_core::Error::driver) gives rusqlite's.
+pub type Error = millpond_core::Error<rusqlite::Error>;
+
+/// A result with the pool's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,129 @@
+//! SQLite as the core sees it. Whatever blocks is sent to a worker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond_core::{Backend, Condition, Context, Inspection, Setup};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::database::{Database, Role};
+use crate::session::Session;
+use crate::writer::Inbox;
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) type CorePool = millpond_core::Pool<Sqlite>;
+pub(crate) type CoreLease = millpond_core::Lease<Sqlite>;
+
+pub(crate) struct Sqlite {
+    pub(crate) database: Arc<Database>,
+    pub(crate) role: Role,
+}
+
+/// What the core lends.
+pub(crate) struct Handle(pub(crate) Arc<Slot>);
+
+pub(crate) struct Slot {
+    pub(crate) database: Arc<Database>,
+    /// Never locked on an async thread. The writer keeps it after its lease has gone back, until
+    /// the batch is committed, so the next borrower waits here for that.
+    pub(crate) session: Mutex<Session>,
+    pub(crate) inbox: Mutex<Inbox>,
+}
+
+impl Handle {
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Session) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let slot = Arc::clone(&self.0);
+        off_thread(&self.0.database, move || work(&mut slot.session.lock())).await
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // The core may drop a connection on an async thread, and the last close checkpoints.
+        if !self.0.session.try_lock().is_some_and(|s| s.is_closed()) {
+            let slot = Arc::clone(&self.0);
+            (self.0.database.chores).push(move || slot.session.lock().close());
+        }
+    }
+}
+
+impl Backend for Sqlite {
+    type Connection = Handle;
+    type Error = rusqlite::Error;
+
+    async fn dial(&self, _: &Context) -> Result<Handle> {
+        let (database, role) = (Arc::clone(&self.database), self.role);
+        off_thread(&self.database, move || {
+            Ok(Handle(Arc::new(Slot {
+                session: Mutex::new(Session::open(Arc::clone(&database), role)?),
+                inbox: Mutex::default(),
+                database,
+            })))
+        })
+        .await
+    }
+
+    async fn check(&self, handle: &mut Handle) -> Result<()> {
+        handle.run(Session::check).await
+    }
+
+    async fn reset(&self, handle: &mut Handle, _: &Context) -> Result<Setup> {
+        handle.run(Session::reset).await?;
+        Ok(Setup::Wiped)
+    }
+
+    async fn close(&self, handle: Handle, _: &Context) {
+        let close = |session: &mut Session| {
+            session.close();
+            Ok(())
+        };
+        let _ = handle.run(close).await;
+    }
+
+    fn inspect(&self, handle: &mut Handle) -> Inspection {
+        // A session that is locked is in a batch, which cleans up after itself.
+        let session = handle.0.session.try_lock();
+        Inspection {
+            condition: match session.is_none_or(|session| session.is_clean()) {
+                true => Condition::Clean,
+                false => Condition::Dirty,
+            },
+            replied_at: Some(Instant::now()),
+        }
+    }
+
+    fn trust_window(&self) -> Duration {
+        Duration::MAX
+    }
+}
+
+/// Runs `work` on a worker, to its end even if the future is dropped.
+pub(crate) async fn off_thread<T, E>(
+    database: &Database,
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, E>
+where
+    T: Send + 'static,
+    E: From<Error> + Send + 'static,
+{
+    let (reply, answer) = oneshot::channel();
+    database.chores.push(move || drop(reply.send(work())));
+    answered(answer).await
+}
+
+pub(crate) async fn answered<T, E: From<Error>>(
+    answer: oneshot::Receiver<Result<T, E>>,
+) -> Result<T, E> {
+    let lost = |_| {
+        Error::new(
+            ErrorKind::OutcomeUnknown,
+            "a worker panicked before it answered",
+        )
+    };
+    answer.await.map_err(lost)?
+}

@@ -1,0 +1,102 @@
+//! Building a pool.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond_core::{Settings, block_on};
+use rusqlite::Connection;
+
+use crate::backend::{CorePool, Sqlite};
+use crate::database::{Database, Role, Setup};
+use crate::location::Location;
+use crate::{Pool, Result};
+
+type CoreBuilder = millpond_core::Builder<Sqlite>;
+
+/// Settings and setup for a [`Pool`] that is yet to be opened.
+///
+/// `min_size` and `max_size` count the readers; the writer is one more. `own_runtime` is on unless
+/// you turn it off, since SQLite needs nothing from your runtime.
+#[must_use]
+pub struct Builder {
+    location: Result<Location>,
+    settings: Settings,
+    setup: Vec<Setup>,
+}
+
+impl Builder {
+    pub(crate) fn new(target: &Path) -> Self {
+        let (location, settings) = match Location::parse(target) {
+            Ok((location, settings)) => (Ok(location), settings),
+            Err(error) => (Err(error), Settings::default()),
+        };
+        Self {
+            location,
+            settings,
+            setup: Vec::new(),
+        }
+    }
+
+    millpond_core::settings_methods!(settings);
+
+    /// Adds functions, collations and pragmas to every connection, the writer first. Hooks run in
+    /// the order in which they were added, and a pragma that one sets overrides the pool's default.
+    ///
+    /// It runs each time a connection is opened or reset, so a migration belongs on a lease. It
+    /// must not set the authorizer, the commit or rollback hook, or the progress handler.
+    pub fn setup(
+        mut self,
+        hook: impl Fn(&mut Connection) -> rusqlite::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.push(Box::new(hook));
+        self
+    }
+
+    /// Opens the writer and `min_size` readers, and creates the file if there is none.
+    pub async fn open(self) -> Result<Pool> {
+        let (writer, readers) = self.split()?;
+        Ok(Pool::new(writer.connect().await?, readers.connect().await?))
+    }
+
+    /// As [`open`](Self::open), for a plain thread. It needs no runtime.
+    pub fn open_blocking(self) -> Result<Pool> {
+        block_on("open_blocking", self.open()).map_err(millpond_core::Error::cast)?
+    }
+
+    /// Builds the pool without waiting for the file. Only a bad URL or bad settings fail.
+    pub fn lazy(self) -> Result<Pool> {
+        let (writer, readers) = self.split()?;
+        Ok(Pool::new(writer.lazy()?, readers.lazy()?))
+    }
+
+    fn split(self) -> Result<(CoreBuilder, CoreBuilder)> {
+        let mut settings = self.settings;
+        settings.own_runtime.get_or_insert(true);
+        let config = settings.resolve(Duration::MAX);
+        let config = config.map_err(millpond_core::Error::cast)?;
+        let for_writer = (settings.clone())
+            .name(format!("{}.writer", config.name))
+            .min_size(config.min_size.min(1))
+            .max_size(1);
+        let database = Arc::new(Database::new(self.location?, config, self.setup));
+        let builder = |role| {
+            let database = Arc::clone(&database);
+            CorePool::builder(Sqlite { database, role })
+        };
+        Ok((
+            builder(Role::Writer).settings(for_writer),
+            builder(Role::Reader).settings(settings),
+        ))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("location", &self.location)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,292 @@
+//! The hooks through which the pool sees, and limits, what a closure does on a connection.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use parking_lot::Mutex;
+use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
+use rusqlite::{Connection, InterruptHandle};
+
+use crate::ticket::Ticket;
+
+/// The savepoint around each write that shares a commit.
+pub(crate) const SAVEPOINT: &str = "millpond_write";
+
+/// How long to sleep between tries at a lock. SQLite's own handler backs off to 100 ms, and so
+/// hardly ever finds the gap between two commits of a busy process.
+pub(crate) const LOCK_POLL: Duration = Duration::from_millis(1);
+
+/// About 10 µs of work.
+const INSTRUCTIONS_PER_POLL: i32 = 1000;
+
+/// Pragmas whose argument changes nothing, or only what the transaction covers.
+const HARMLESS_PRAGMAS: [&str; 13] = [
+    "application_id",
+    "foreign_key_check",
+    "foreign_key_list",
+    "incremental_vacuum",
+    "index_info",
+    "index_list",
+    "index_xinfo",
+    "integrity_check",
+    "quick_check",
+    "table_info",
+    "table_list",
+    "table_xinfo",
+    "user_version",
+];
+
+/// Pragmas that a new connection would not undo, and the one that keeps a reader from writing.
+const RESERVED_PRAGMAS: [&str; 6] = [
+    "data_store_directory",
+    "hard_heap_limit",
+    "journal_mode",
+    "query_only",
+    "soft_heap_limit",
+    "temp_store_directory",
+];
+
+/// Whose code is running.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Actor {
+    #[default]
+    Pool,
+    Setup,
+    /// A closure of `read` or `write`, inside the pool's transaction.
+    Closure,
+    Lease,
+}
+
+/// The terms on which some code runs.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub(crate) actor: Actor,
+    pub(crate) ticket: Option<Arc<Ticket>>,
+    pub(crate) deadline: Option<Instant>,
+    /// How long to wait for a lock that another connection holds.
+    pub(crate) lock_wait: Duration,
+}
+
+/// What the hooks saw while it ran.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// It changed the connection, not just the database.
+    pub(crate) left_state: bool,
+    /// It was stopped at its deadline.
+    pub(crate) overran: bool,
+    /// It gave up waiting for a lock.
+    pub(crate) locked_out: bool,
+    /// SQLite rolled the transaction back.
+    pub(crate) rolled_back: bool,
+    /// It tried another statement after that.
+    pub(crate) carried_on: bool,
+    /// Why a statement was refused.
+    pub(crate) refusal: Option<String>,
+    /// The pragmas that the setup set.
+    pub(crate) pragmas: Vec<String>,
+}
+
+#[derive(Default)]
+struct Watch {
+    terms: Terms,
+    findings: Findings,
+    waiting_since: Option<Instant>,
+}
+
+/// Watches one connection.
+pub(crate) struct Guard {
+    /// Only the thread that uses the connection takes this lock.
+    watch: Mutex<Watch>,
+    interrupt: Arc<InterruptHandle>,
+    /// Each hook holds a clone, so a falling count shows that one was replaced.
+    hooks: Arc<()>,
+}
+
+impl Guard {
+    const HOOKS: usize = 3;
+
+    pub(crate) fn install(connection: &mut Connection) -> rusqlite::Result<Arc<Self>> {
+        let guard = Arc::new(Self {
+            watch: Mutex::default(),
+            interrupt: Arc::new(connection.get_interrupt_handle()),
+            hooks: Arc::default(),
+        });
+        let share = || Hook {
+            guard: Arc::clone(&guard),
+            _counted: Arc::clone(&guard.hooks),
+        };
+        let hook = share();
+        connection.authorizer(Some(move |context: AuthContext<'_>| {
+            hook.watch(|watch| watch.authorize(context))
+        }))?;
+        let hook = share();
+        connection.commit_hook(Some(move || hook.watch(Watch::vetoes_commit)))?;
+
+        let hook = share();
+        let must_stop = move || hook.watch(Watch::must_stop);
+        connection.progress_handler(INSTRUCTIONS_PER_POLL, Some(must_stop))?;
+        Ok(guard)
+    }
+
+    pub(crate) fn remove(connection: &mut Connection) -> rusqlite::Result<()> {
+        connection.authorizer(None::<fn(AuthContext<'_>) -> Authorization>)?;
+        connection.commit_hook(None::<fn() -> bool>)?;
+        connection.progress_handler(0, None::<fn() -> bool>)
+    }
+
+    pub(crate) fn is_intact(&self) -> bool {
+        Arc::strong_count(&self.hooks) == 1 + Self::HOOKS
+    }
+
+    /// Runs `work` on these terms, and catches its panic.
+    pub(crate) fn watch<T>(
+        &self,
+        terms: Terms,
+        work: impl FnOnce() -> T,
+    ) -> (thread::Result<T>, Findings) {
+        if let Some(ticket) = &terms.ticket {
+            ticket.set_running_on(Some(Arc::clone(&self.interrupt)));
+        }
+        *self.watch.lock() = Watch {
+            terms,
+            ..Watch::default()
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        let watch = mem::take(&mut *self.watch.lock());
+        if let Some(ticket) = watch.terms.ticket {
+            ticket.set_running_on(None);
+        }
+        (outcome, watch.findings)
+    }
+
+    /// The rollback hook.
+    pub(crate) fn note_rollback(&self) {
+        self.watch.lock().findings.rolled_back = true;
+    }
+
+    /// The busy handler: sleeps a moment and says whether to try the lock again.
+    pub(crate) fn wait_for_lock(&self, first_try: bool) -> bool {
+        let again = self.watch.lock().keeps_waiting(first_try);
+        if again {
+            thread::sleep(LOCK_POLL);
+        }
+        again
+    }
+}
+
+struct Hook {
+    guard: Arc<Guard>,
+    _counted: Arc<()>,
+}
+
+impl Hook {
+    fn watch<T>(&self, look: impl FnOnce(&mut Watch) -> T) -> T {
+        look(&mut self.guard.watch.lock())
+    }
+}
+
+impl Watch {
+    fn must_stop(&mut self) -> bool {
+        let Terms {
+            ticket, deadline, ..
+        } = &self.terms;
+        self.findings.overran |= deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        self.findings.overran || ticket.as_deref().is_some_and(Ticket::is_cancelled)
+    }
+
+    fn keeps_waiting(&mut self, first_try: bool) -> bool {
+        if first_try {
+            self.waiting_since = None;
+        }
+        let waited = self
+            .waiting_since
+            .get_or_insert_with(Instant::now)
+            .elapsed();
+        let out_of_time = waited >= self.terms.lock_wait;
+        self.findings.locked_out |= out_of_time;
+        !out_of_time && !self.must_stop()
+    }
+
+    fn vetoes_commit(&mut self) -> bool {
+        match self.terms.actor {
+            Actor::Pool | Actor::Setup => false,
+            Actor::Lease => self.must_stop(),
+            // Only a closure whose transaction has died gets as far as a commit.
+            Actor::Closure => {
+                self.findings.carried_on = true;
+                true
+            }
+        }
+    }
+
+    /// SQLite asks when it prepares a statement, not when it runs one. That is enough, because no
+    /// statement that left state outlives its closure: the connection is replaced.
+    fn authorize(&mut self, context: AuthContext<'_>) -> Authorization {
+        let allowed = match self.terms.actor {
+            Actor::Pool => true,
+            Actor::Setup => {
+                if let Some(pragma) = pragma_set_by(context.action) {
+                    self.findings.pragmas.push(pragma);
+                }
+                true
+            }
+            Actor::Lease => !self.must_stop(),
+            Actor::Closure => !self.must_stop() && self.allows_closure(context),
+        };
+        if allowed {
+            Authorization::Allow
+        } else {
+            Authorization::Deny
+        }
+    }
+
+    fn allows_closure(&mut self, context: AuthContext<'_>) -> bool {
+        let findings = &mut self.findings;
+        if findings.rolled_back {
+            findings.carried_on = true;
+            return false;
+        }
+        let refusal = match (context.action, pragma_set_by(context.action)) {
+            (AuthAction::Transaction { .. }, _) => {
+                "`read` and `write` begin and end the transaction themselves; return an error to \
+                 roll back, use a savepoint to nest, or run BEGIN and COMMIT on a lease from \
+                 `acquire`"
+                    .into()
+            }
+            (AuthAction::Savepoint { savepoint_name, .. }, _)
+                if savepoint_name.eq_ignore_ascii_case(SAVEPOINT) =>
+            {
+                format!("the savepoint `{SAVEPOINT}` is the pool's own; choose another name")
+            }
+            (_, Some(pragma)) if RESERVED_PRAGMAS.contains(&pragma.as_str()) => {
+                format!("`read` and `write` cannot set `PRAGMA {pragma}`; set it in `setup`")
+            }
+            (action, pragma) => {
+                findings.left_state |= match action {
+                    AuthAction::Read { .. } => false,
+                    AuthAction::Attach { .. } | AuthAction::Detach { .. } => true,
+                    // An ATTACH whose file name is not a literal.
+                    AuthAction::Unknown { .. } => true,
+                    _ => context.database_name == Some("temp"),
+                };
+                findings.left_state |=
+                    pragma.is_some_and(|pragma| !HARMLESS_PRAGMAS.contains(&pragma.as_str()));
+                return true;
+            }
+        };
+        findings.refusal.get_or_insert(refusal);
+        false
+    }
+}
+
+fn pragma_set_by(action: AuthAction<'_>) -> Option<String> {
+    match action {
+        AuthAction::Pragma {
+            pragma_name,
+            pragma_value: Some(_),
+        } => Some(pragma_name.to_ascii_lowercase()),
+        _ => None,
+    }
+}

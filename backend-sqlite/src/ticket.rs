@@ -1,0 +1,47 @@
+//! How a caller that gives up stops its own work, and nobody else's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rusqlite::InterruptHandle;
+
+/// Shared by one call's future and the thread that works for it.
+#[derive(Default)]
+pub(crate) struct Ticket {
+    cancelled: AtomicBool,
+    /// Set only while this call's closure runs. Interrupting under the lock keeps a late cancel
+    /// from hitting the next closure.
+    running_on: Mutex<Option<Arc<InterruptHandle>>>,
+}
+
+impl Ticket {
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn set_running_on(&self, connection: Option<Arc<InterruptHandle>>) {
+        *self.running_on.lock() = connection;
+    }
+}
+
+/// The caller's end of a ticket.
+#[derive(Default)]
+pub(crate) struct CancelOnDrop(Arc<Ticket>);
+
+impl CancelOnDrop {
+    pub(crate) fn ticket(&self) -> Arc<Ticket> {
+        Arc::clone(&self.0)
+    }
+}
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        // SQLite forgets an interrupt that falls between two statements, so the hooks poll the
+        // flag. Only an interrupt reaches inside one long instruction, such as `count(*)`.
+        self.0.cancelled.store(true, Ordering::Release);
+        if let Some(connection) = &*self.0.running_on.lock() {
+            connection.interrupt();
+        }
+    }
+}

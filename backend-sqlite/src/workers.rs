@@ -1,0 +1,193 @@
+//! The threads that keep SQLite off the async threads.
+//!
+//! A thread switch costs several point reads, so a few threads drain the queue while the rest
+//! sleep. One more stands by, and steps in when the queue stops moving behind slow jobs. Every job
+//! belongs to a connection, so the pool's size bounds the queue and the threads.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+/// How often the standby looks at the queue.
+const TICK: Duration = Duration::from_micros(250);
+/// A queue that starts fewer jobs than this in a tick is stuck behind slow ones.
+const JOBS_PER_TICK: u64 = 4;
+/// How long a thread looks out for the next job before it sleeps: about a caller's round trip.
+const SPIN: Duration = Duration::from_micros(50);
+/// How long a thread sleeps before it ends.
+const LINGER: Duration = Duration::from_secs(10);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub(crate) struct Workers(Arc<Shared>);
+
+struct Shared {
+    name: &'static str,
+    /// How many quick jobs run at once.
+    width: usize,
+    spins: bool,
+    state: Mutex<State>,
+    /// Lets a spinning thread see a new job without taking the lock.
+    pushed: AtomicBool,
+    summons: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Job>,
+    started: u64,
+    /// Running jobs that began in this epoch. Older ones are slow, and do not count to the width.
+    quick: usize,
+    epoch: u64,
+    threads: usize,
+    /// Threads that are about to look at the queue: starting, summoned or spinning.
+    searching: usize,
+    asleep: usize,
+    /// Summonses that no sleeping thread has answered yet.
+    summoned: usize,
+    has_standby: bool,
+    closed: bool,
+}
+
+impl Workers {
+    /// `width` is told the number of cores.
+    pub(crate) fn new(name: &'static str, width: impl FnOnce(usize) -> usize) -> Self {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        Self(Arc::new(Shared {
+            name,
+            width: width(cores).max(1),
+            spins: cores > 1,
+            state: Mutex::default(),
+            pushed: AtomicBool::new(false),
+            summons: Condvar::new(),
+        }))
+    }
+
+    pub(crate) fn push(&self, job: impl FnOnce() + Send + 'static) {
+        let job = Box::new(job);
+        let mut state = self.0.state.lock();
+        state.queue.push_back(job);
+        self.0.unlock_and_summon(state);
+        self.0.pushed.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.0.state.lock().closed = true;
+        self.0.summons.notify_all();
+    }
+}
+
+impl Shared {
+    /// Sees to it that a thread will come for the queue.
+    fn unlock_and_summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        let watched = state.quick >= self.width && state.has_standby;
+        if state.queue.is_empty() || state.searching > 0 || watched {
+            return;
+        }
+        state.searching += 1;
+        if state.asleep > 0 {
+            state.asleep -= 1;
+            state.summoned += 1;
+            drop(state);
+            self.summons.notify_one();
+        } else {
+            state.threads += 1;
+            drop(state);
+            self.spawn();
+        }
+    }
+
+    fn spawn(self: &Arc<Self>) {
+        let shared = Arc::clone(self);
+        let builder = thread::Builder::new().name(self.name.into());
+        let Err(error) = builder.spawn(move || shared.work()) else {
+            return;
+        };
+        tracing::error!(%error, "cannot start a thread for SQLite");
+        let mut state = self.state.lock();
+        state.threads -= 1;
+        state.searching -= 1;
+        // With no thread at all, holding this one up is better than never answering.
+        while state.threads == 0
+            && let Some(job) = state.queue.pop_front()
+        {
+            MutexGuard::unlocked(&mut state, || run(job));
+        }
+    }
+
+    fn work(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        state.searching -= 1;
+        let mut may_spin = false;
+        loop {
+            let has_room = state.quick < self.width;
+            if has_room && let Some(job) = state.queue.pop_front() {
+                state.quick += 1;
+                state.started += 1;
+                let epoch = state.epoch;
+                self.unlock_and_summon(state);
+                run(job);
+                state = self.state.lock();
+                state.quick -= usize::from(state.epoch == epoch);
+                may_spin = self.spins;
+            } else if !has_room && !state.queue.is_empty() && !state.has_standby {
+                Self::stand_by(&mut state);
+            } else if has_room && may_spin && state.searching == 0 {
+                self.spin(&mut state);
+                may_spin = !state.queue.is_empty();
+            } else if !self.sleep(&mut state) {
+                state.threads -= 1;
+                return;
+            }
+        }
+    }
+
+    fn stand_by(state: &mut MutexGuard<'_, State>) {
+        let started = state.started;
+        state.has_standby = true;
+        MutexGuard::unlocked(state, || thread::sleep(TICK));
+        state.has_standby = false;
+        if state.started - started < JOBS_PER_TICK {
+            state.epoch += 1;
+            state.quick = 0;
+        }
+    }
+
+    fn spin(&self, state: &mut MutexGuard<'_, State>) {
+        state.searching += 1;
+        self.pushed.store(false, Ordering::Relaxed);
+        MutexGuard::unlocked(state, || {
+            let start = Instant::now();
+            while !self.pushed.load(Ordering::Relaxed) && start.elapsed() < SPIN {
+                hint::spin_loop();
+            }
+        });
+        state.searching -= 1;
+    }
+
+    /// Returns whether this thread was summoned. If not, it should end.
+    fn sleep(&self, state: &mut MutexGuard<'_, State>) -> bool {
+        state.asleep += 1;
+        let idle = |state: &mut State| state.summoned == 0 && !state.closed;
+        self.summons.wait_while_for(state, idle, LINGER);
+        if state.summoned == 0 {
+            state.asleep -= 1;
+            return false;
+        }
+        state.summoned -= 1;
+        state.searching -= 1;
+        true
+    }
+}
+
+/// Jobs catch their closure's panic, but a destructor of the user's may panic as well.
+fn run(job: Job) {
+    let _ = catch_unwind(AssertUnwindSafe(job));
+}

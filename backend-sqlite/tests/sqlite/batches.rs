@@ -1,0 +1,240 @@
+//! Writes that share a commit.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use millpond_sqlite::rusqlite::{self, Connection, ffi};
+use millpond_sqlite::{ErrorKind, Pool, Result};
+use parking_lot::Mutex;
+
+use crate::support::*;
+
+/// Runs `middle` between an insert of 1 and an insert of 3, which must both succeed.
+async fn between_neighbours<T: Send + 'static>(db: &Db, middle: impl Closure<T>) -> Result<T> {
+    let queue = || {
+        (
+            start(db.write(insert(1))),
+            start(db.write(middle)),
+            start(db.write(insert(3))),
+        )
+    };
+    let (first, middle, last) = together(db, queue).await;
+    first.await.unwrap();
+    last.await.unwrap();
+    middle.await
+}
+
+/// The sizes of the batches that `count` queued writes fall into, each of which also does `work`.
+async fn batch_sizes(count: usize, work: fn()) -> Vec<usize> {
+    let db = Db::new().await;
+    let outsider = Arc::new(Mutex::new(db.outsider()));
+    let write = move |tx: &Connection| {
+        work();
+        tx.execute("INSERT INTO t VALUES (NULL)", [])?;
+        value::<i64>("SELECT count(*) FROM t")(&outsider.lock())
+    };
+    let queue = || {
+        (0..count)
+            .map(|_| start(db.write(write.clone())))
+            .collect::<Vec<_>>()
+    };
+    let mut committed = BTreeSet::from([count]);
+    for (n, write) in together(&db, queue).await.into_iter().enumerate() {
+        committed.insert(write.await.unwrap() as usize);
+        if n == 0 {
+            assert!(value::<bool>("SELECT count(*) > 0 FROM t")(&db.outsider()).unwrap());
+        }
+    }
+    let ends = committed.iter().skip(1);
+    ends.zip(&committed)
+        .map(|(end, start)| end - start)
+        .collect()
+}
+
+#[tokio::test]
+async fn queued_writes_share_commits() {
+    let sizes = batch_sizes(500, || ()).await;
+    assert!(sizes.len() < 100, "{sizes:?}");
+}
+
+#[tokio::test]
+async fn a_batch_is_bounded_in_time() {
+    let sizes = batch_sizes(20, || {
+        std::thread::sleep(std::time::Duration::from_millis(4))
+    })
+    .await;
+    assert!(sizes.iter().all(|&size| size <= 3), "{sizes:?}");
+}
+
+#[tokio::test]
+async fn a_failed_write_takes_only_its_own_work_with_it() {
+    let db = Db::new().await;
+    let failed = between_neighbours(
+        &db,
+        sql("INSERT INTO t VALUES (2); INSERT INTO t VALUES (1)"),
+    );
+    let error = fails(failed.await, ErrorKind::Database, "UNIQUE");
+    assert!(error.driver().is_some());
+    assert_eq!(db.stored(), [1, 3]);
+}
+
+#[tokio::test]
+async fn nothing_escapes_a_transaction_that_sqlite_has_rolled_back() {
+    let db = Db::new().await;
+    let cached = |tx: &Connection, n| tx.prepare_cached("INSERT INTO t VALUES (?)")?.execute([n]);
+    let careless = move |tx: &Connection| {
+        cached(tx, 20)?;
+        let _ = tx.execute("INSERT OR ROLLBACK INTO t VALUES (1)", []);
+        let _ = tx.execute("INSERT INTO t VALUES (21)", []);
+        let _ = tx.execute_batch("SAVEPOINT s; INSERT INTO t VALUES (22); RELEASE s");
+        cached(tx, 23)
+    };
+    fails(
+        between_neighbours(&db, careless).await,
+        ErrorKind::RolledBack,
+        "ignored",
+    );
+    assert_eq!(db.stored(), [1, 3]);
+    db.write(sql("DELETE FROM t")).await.unwrap();
+    db.write(careless).await.unwrap();
+    assert_eq!(db.stored(), [1, 20, 21, 22, 23]);
+}
+
+#[tokio::test]
+async fn a_closure_cannot_end_the_transaction_or_touch_the_pools_savepoint() {
+    for statement in [
+        "COMMIT",
+        "END",
+        "ROLLBACK",
+        "BEGIN",
+        "RELEASE Millpond_Write",
+        "ROLLBACK TO millpond_write",
+        "PRAGMA journal_mode = OFF",
+    ] {
+        let db = Db::new().await;
+        let ignores_refusal = move |tx: &Connection| {
+            let _ = tx.prepare_cached(statement).and_then(|mut s| s.execute([]));
+            insert(2)(tx)
+        };
+        fails(
+            between_neighbours(&db, ignores_refusal).await,
+            ErrorKind::Misuse,
+            "`",
+        );
+        assert_eq!(db.stored(), [1, 3], "{statement}");
+    }
+}
+
+#[tokio::test]
+async fn a_savepoint_left_open_is_no_neighbours_to_roll_back() {
+    let db = Db::new().await;
+    let (first, second) = together(&db, || {
+        let first = start(db.write(sql("SAVEPOINT s; INSERT INTO t VALUES (1)")));
+        (first, start(db.write(sql("ROLLBACK TO s"))))
+    })
+    .await;
+    first.await.unwrap();
+    fails(second.await, ErrorKind::Database, "no such savepoint");
+    assert_eq!(db.stored(), [1]);
+}
+
+#[tokio::test]
+async fn a_neighbour_neither_mends_nor_suffers_a_deferred_foreign_key() {
+    let db = Db::new().await;
+    let child = "CREATE TABLE child (n REFERENCES t (n) DEFERRABLE INITIALLY DEFERRED)";
+    db.write(sql(child)).await.unwrap();
+    let orphan = between_neighbours(&db, sql("INSERT INTO child VALUES (3)")).await;
+    let error = fails(orphan, ErrorKind::Database, "FOREIGN KEY");
+    let code = error.driver().and_then(rusqlite::Error::sqlite_error);
+    assert_eq!(
+        code,
+        Some(&ffi::Error::new(ffi::SQLITE_CONSTRAINT_FOREIGNKEY))
+    );
+    let in_time = sql("INSERT INTO child VALUES (4); INSERT INTO t VALUES (4)");
+    db.write(in_time).await.unwrap();
+    assert_eq!(db.stored(), [1, 3, 4]);
+}
+
+#[tokio::test]
+async fn the_last_rowid_is_never_a_neighbours() {
+    let db = Db::new().await;
+    let ignored = |tx: &Connection| {
+        tx.execute("INSERT OR IGNORE INTO t VALUES (1)", [])?;
+        Ok(tx.last_insert_rowid())
+    };
+    assert_eq!(between_neighbours(&db, ignored).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn an_endless_write_does_not_hold_back_those_before_it() {
+    let db = Db::new().await;
+    let queue = || {
+        (
+            start(db.write(insert(1))),
+            start(db.write(value::<i64>(ENDLESS))),
+        )
+    };
+    let (quick, _endless) = together(&db, queue).await;
+    tokio::time::timeout(AGES, quick).await.unwrap().unwrap();
+    assert_eq!(db.stored(), [1]);
+}
+
+#[tokio::test]
+async fn no_closure_runs_more_than_three_times() {
+    let db = Db::new().await;
+    let runs: Arc<[AtomicUsize; 12]> = Arc::default();
+    let write = |n: usize| {
+        let runs = Arc::clone(&runs);
+        start(db.write(move |tx| {
+            // The last spoils the batch, and each of the others spoils its own replay.
+            if runs[n].fetch_add(1, Ordering::Relaxed) == 1 && n > 5 || n == 11 {
+                tx.execute_batch("PRAGMA cache_size = 100")?;
+            }
+            insert(n as i64)(tx)
+        }))
+    };
+    for write in together(&db, || (0..12).map(write).collect::<Vec<_>>()).await {
+        write.await.unwrap();
+    }
+    assert!(db.stored().into_iter().eq(0..12));
+    assert!(
+        runs.iter().all(|runs| runs.load(Ordering::Relaxed) <= 3),
+        "{runs:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_panic_in_a_callers_destructor_costs_its_neighbours_nothing() {
+    #[derive(Clone)]
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            assert!(std::thread::panicking(), "bomb");
+        }
+    }
+    let db = Db::new().await;
+    let bomb = Bomb;
+    let armed = move |tx: &Connection| {
+        let _captured = &bomb;
+        insert(2)(tx)
+    };
+    fails(
+        between_neighbours(&db, armed).await,
+        ErrorKind::Panic,
+        "bomb",
+    );
+    assert_eq!(db.stored(), [1, 3]);
+}
+
+#[tokio::test]
+async fn a_write_inside_a_write_is_refused_rather_than_stuck() {
+    let db = Db::new().await;
+    let pool = Pool::clone(&db);
+    let nested = db.write(move |_| Ok(pool.write_blocking(insert(1)))).await;
+    fails(
+        nested.unwrap(),
+        ErrorKind::Misuse,
+        "the writer that it runs on",
+    );
+}

@@ -1,0 +1,198 @@
+//! Nothing that one caller leaves on a connection reaches the next.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use millpond_sqlite::ErrorKind;
+use millpond_sqlite::rusqlite::config::DbConfig;
+use millpond_sqlite::rusqlite::{self, Connection};
+
+use crate::support::*;
+
+const STATE: &str = "SELECT format('%d %d %d %d %d %d %d', \
+    (SELECT count(*) FROM temp.sqlite_schema), \
+    (SELECT count(*) FROM pragma_database_list WHERE name = 'other'), \
+    cache_size, defer_foreign_keys, foreign_keys, 'a' LIKE 'A', last_insert_rowid()) \
+    FROM pragma_cache_size, pragma_defer_foreign_keys, pragma_foreign_keys";
+
+type Mess = fn(&Connection) -> rusqlite::Result<()>;
+
+/// What a reader can leave behind. The writer can leave `WRITERS_MESSES` too.
+const MESSES: [Mess; 6] = [
+    |c| c.execute_batch("PRAGMA cache_size = 7"),
+    |c| c.execute_batch("PRAGMA case_sensitive_like = ON"),
+    |c| c.execute_batch("PRAGMA defer_foreign_keys = ON"),
+    |c| c.execute_batch("ATTACH ':memory:' AS other"),
+    |c| c.execute("ATTACH ? AS other", [":memory:"]).map(drop),
+    |c| {
+        c.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_FKEY, false)
+            .map(drop)
+    },
+];
+const WRITERS_MESSES: [Mess; 4] = [
+    |c| c.execute_batch("CREATE TEMP TABLE scratch (n)"),
+    |c| c.execute_batch("CREATE VIEW temp.t AS SELECT 1"),
+    |c| c.execute_batch("CREATE TEMP TRIGGER spy AFTER INSERT ON t BEGIN SELECT 1; END"),
+    |c| c.execute_batch("INSERT INTO t VALUES (NULL)"),
+];
+
+#[tokio::test]
+async fn session_state_ends_with_its_closure_or_lease() {
+    let db = Db::with(|builder| builder.max_size(1)).await;
+    let state = value::<String>(STATE);
+    let fresh = db.read(state.clone()).await.unwrap();
+    let messy = |mess: Mess| move |c: &Connection| mess(c).and_then(|()| value::<String>(STATE)(c));
+    for mess in MESSES {
+        assert_ne!(db.read(messy(mess)).await.unwrap(), fresh);
+        assert_eq!(db.read(state.clone()).await.unwrap(), fresh);
+    }
+    for mess in MESSES.into_iter().chain(WRITERS_MESSES) {
+        for neighbours in 0..2 {
+            let (before, during, after) = together(&db, || {
+                let before = (0..neighbours).map(|_| start(db.write(state.clone())));
+                let before: Vec<_> = before.collect();
+                (
+                    before,
+                    start(db.write(messy(mess))),
+                    start(db.write(state.clone())),
+                )
+            })
+            .await;
+            assert_ne!(during.await.unwrap(), fresh);
+            for neighbour in before.into_iter().chain([after]) {
+                assert_eq!(neighbour.await.unwrap(), fresh);
+            }
+        }
+        let mut lease = db.acquire().await.unwrap();
+        lease.run(move |c| mess(c)).await.unwrap();
+        drop(lease);
+        assert_eq!(db.write(state.clone()).await.unwrap(), fresh);
+    }
+}
+
+#[tokio::test]
+async fn ordinary_work_costs_no_reset() {
+    let opened = Arc::new(AtomicUsize::new(0));
+    let counter = opened.clone();
+    let db = Db::with(|builder| {
+        builder.max_size(1).setup(move |_| {
+            counter.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        })
+    })
+    .await;
+    let search = "CREATE VIRTUAL TABLE words USING fts5(w); INSERT INTO words VALUES ('pond')";
+    db.outsider().execute_batch(search).unwrap();
+    // A connection that meets a new schema is replaced, once.
+    db.read(sql("SELECT * FROM words")).await.unwrap();
+    db.write(sql("SELECT * FROM words")).await.unwrap();
+    db.read(rows).await.and(db.write(rows).await).unwrap();
+    let before = opened.load(Ordering::Relaxed);
+    for statement in [
+        "SELECT * FROM words('pond')",
+        "PRAGMA table_info(t); PRAGMA foreign_keys",
+        "SELECT * FROM json_each('[1]')",
+        "SAVEPOINT mine; SELECT * FROM t ORDER BY -n; RELEASE mine",
+    ] {
+        db.read(sql(statement)).await.unwrap();
+        db.write(sql(statement)).await.unwrap();
+    }
+    let duplicate = db.write(sql("INSERT INTO t VALUES (1), (1)")).await;
+    fails(duplicate, ErrorKind::Database, "UNIQUE");
+    db.write(sql("INSERT INTO words VALUES ('mill')"))
+        .await
+        .unwrap();
+    assert_eq!(opened.load(Ordering::Relaxed), before);
+}
+
+#[tokio::test]
+async fn a_transaction_left_on_a_lease_is_rolled_back_at_once() {
+    let db = Db::new().await;
+    for (n, last) in [(1, "SELECT 1"), (2, "SELECT * FROM missing")] {
+        let mut lease = db.acquire().await.unwrap();
+        let begin = sql("BEGIN; INSERT INTO t VALUES (99)");
+        lease.run(move |c| begin(c)).await.unwrap();
+        let ended = lease.run(|c| c.execute_batch(last)).await;
+        assert_eq!(ended.is_ok(), n == 1);
+        drop(lease);
+        // An outsider gets the lock without the pool being asked for anything.
+        db.outsider()
+            .execute_batch("BEGIN IMMEDIATE; COMMIT")
+            .unwrap();
+        db.write(insert(n)).await.unwrap();
+    }
+    assert_eq!(db.stored(), [1, 2]);
+}
+
+#[tokio::test]
+async fn a_lease_keeps_its_session_and_may_do_what_a_write_cannot() {
+    let db = Db::new().await;
+    let mut lease = db.acquire().await.unwrap();
+    for statement in ["BEGIN", "INSERT INTO t VALUES (1)", "COMMIT", "VACUUM"] {
+        lease.run(|c| c.execute_batch(statement)).await.unwrap();
+    }
+    fails(db.try_acquire().await, ErrorKind::Busy, "taken");
+    assert_eq!(db.read(rows).await.unwrap(), [1]);
+}
+
+#[tokio::test]
+async fn a_leaked_statement_keeps_no_snapshot_and_no_lock() {
+    let db = Db::with(|builder| builder.max_size(1)).await;
+    db.write(sql("INSERT INTO t VALUES (1), (2)"))
+        .await
+        .unwrap();
+    let leak = |text: &'static str| {
+        move |c: &Connection| {
+            let mut statement = c.prepare(text)?;
+            let mut rows = statement.query([])?;
+            rows.next()?;
+            mem::forget(rows);
+            mem::forget(statement);
+            Ok(())
+        }
+    };
+    db.read(leak("SELECT n FROM t")).await.unwrap();
+    db.write(leak("SELECT n FROM t")).await.unwrap();
+    let unfinished = db
+        .write(leak("INSERT INTO t VALUES (8), (9) RETURNING n"))
+        .await;
+    fails(unfinished, ErrorKind::Database, "in progress");
+    insert(3)(&db.outsider()).unwrap();
+    db.write(insert(4)).await.unwrap();
+    assert_eq!(db.read(rows).await.unwrap(), [1, 2, 3, 4]);
+}
+
+#[tokio::test]
+async fn a_panic_is_rolled_back_and_reaches_the_caller() {
+    let db = Db::with(|builder| builder.max_size(1)).await;
+    let boom =
+        |c: &Connection| -> rusqlite::Result<()> { panic!("boom at {:?}", insert(1)(c).is_ok()) };
+    fails(db.read(boom).await, ErrorKind::Panic, "boom at false");
+    fails(db.write(boom).await, ErrorKind::Panic, "boom at true");
+    let mut lease = db.acquire().await.unwrap();
+    lease.run(|c| c.execute_batch("BEGIN")).await.unwrap();
+    fails(
+        lease.run(move |c| boom(c)).await,
+        ErrorKind::Panic,
+        "boom at true",
+    );
+    let alone = lease.run(|c| insert(2)(c)).await;
+    fails(alone, ErrorKind::RolledBack, "earlier closure");
+    drop(lease);
+    db.write(insert(3)).await.unwrap();
+    assert_eq!(db.read(rows).await.unwrap(), [3]);
+}
+
+#[tokio::test]
+async fn a_discarded_or_detached_writer_is_replaced() {
+    let db = Db::new().await;
+    db.acquire().await.unwrap().discard();
+    let own = db.acquire().await.unwrap().detach().await.unwrap();
+    own.execute_batch("BEGIN; INSERT INTO t VALUES (1); COMMIT")
+        .unwrap();
+    db.write(insert(2)).await.unwrap();
+    assert_eq!(db.stored(), [1, 2]);
+    let closed = db.stats().totals.closed;
+    assert_eq!((closed.discarded, closed.detached), (1, 1));
+}

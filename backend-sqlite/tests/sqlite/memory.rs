@@ -1,0 +1,71 @@
+//! `:memory:` is one database for the life of its pool.
+
+use std::time::Duration;
+
+use millpond_sqlite::{ErrorKind, Pool};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn the_data_outlives_every_connection() {
+    let brief = Duration::from_millis(50);
+    let pool = Pool::builder(":memory:").min_size(0);
+    let pool = pool
+        .idle_timeout(brief)
+        .max_lifetime(brief)
+        .open()
+        .await
+        .unwrap();
+    pool.write(sql(TABLE)).await.unwrap();
+    pool.write(insert(1)).await.unwrap();
+    until("all are closed", || pool.stats().connections.total() == 0).await;
+    fails(
+        pool.write::<(), _>(|_| panic!("boom")).await,
+        ErrorKind::Panic,
+        "boom",
+    );
+    assert_eq!(pool.read(rows).await.unwrap(), [1]);
+}
+
+#[tokio::test]
+async fn each_pool_has_its_own() {
+    let first = Pool::open(":memory:").await.unwrap();
+    let second = Pool::open("sqlite::memory:").await.unwrap();
+    first.write(sql(TABLE)).await.unwrap();
+    fails(
+        second.read(rows).await,
+        ErrorKind::Database,
+        "no such table",
+    );
+}
+
+#[tokio::test]
+async fn a_read_during_a_write_waits_for_its_commit() {
+    let pool = Pool::open(":memory:").await.unwrap();
+    pool.write(sql(TABLE)).await.unwrap();
+    let pause = Pause::default();
+    let write = start(pool.write(pause.after(insert(1))));
+    pause.reached.raised().await;
+    let read = start(pool.read(rows));
+    pause.resume.raise();
+    assert_eq!(write.await.and(read.await).unwrap(), [1]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn readers_and_writers_never_lock_each_other_out() {
+    let pool = Pool::open(":memory:").await.unwrap();
+    pool.write(sql(TABLE)).await.unwrap();
+    let caller = async |pool: Pool, task: i64| {
+        for n in task * 50..(task + 1) * 50 {
+            pool.write(insert(n)).await.unwrap();
+            assert!(pool.read(rows).await.unwrap().contains(&n));
+        }
+    };
+    let callers: Vec<_> = (0..16)
+        .map(|task| tokio::spawn(caller(pool.clone(), task)))
+        .collect();
+    for caller in callers {
+        caller.await.unwrap();
+    }
+    assert!(pool.read(rows).await.unwrap().into_iter().eq(0..800));
+}

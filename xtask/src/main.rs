@@ -33,7 +33,7 @@ fn main() -> ExitCode {
         ["demo", rest @ ..] => demo(rest),
         ["test", rest @ ..] => test::run(rest),
         ["sim", rest @ ..] => sim(rest),
-        ["bench", rest @ ..] => run(cargo("run", "bench").args(["--release", "--"]).args(rest)),
+        ["bench", rest @ ..] => bench(rest),
         [other, ..] => Err(format!("there is no command `{other}`\n\n{USAGE}")),
     };
     match outcome {
@@ -51,17 +51,14 @@ fn demo(arguments: &[&str]) -> Outcome {
     command.args(["--package", "millpond-demo"]);
     // Only the driver that this run needs is built.
     let target = arguments.first().copied().unwrap_or("sqlite");
-    let feature = match target.split(':').next().unwrap_or(target) {
-        "mysql" | "mariadb" => "mysql",
-        "postgres" | "postgresql" => "postgres",
-        // libpq's `host=... user=...`
-        _ if target.contains('=') && !target.contains('?') => "postgres",
-        _ => "sqlite",
+    let kind = Kind::of(target);
+    let feature = match kind {
+        Some(Kind::Postgres) => "postgres",
+        Some(Kind::Mysql) => "mysql",
+        None => "sqlite",
     };
-    match target {
-        "postgres" | "postgresql" => needs::server(Kind::Postgres).map(drop)?,
-        "mysql" | "mariadb" => needs::server(Kind::Mysql).map(drop)?,
-        _ => {}
+    if let Some(kind) = kind.filter(|_| !target.contains([':', '='])) {
+        needs::server(kind)?;
     }
     // Cargo would echo the URL, password and all.
     eprintln!("Building the demo");
@@ -84,6 +81,27 @@ fn sim(arguments: &[&str]) -> Outcome {
         command.args(["--features", "real"]);
     }
     run(command.arg("--").args(arguments))
+}
+
+fn bench(arguments: &[&str]) -> Outcome {
+    // Each suite is a feature, so that a run builds only the peers that it needs.
+    let manifest = include_str!("../../bench/Cargo.toml");
+    let features = manifest
+        .lines()
+        .skip_while(|&line| line != "[features]")
+        .skip(1)
+        .take_while(|line| !line.starts_with('['));
+    let suites: Vec<_> = features
+        .filter_map(|line| Some(line.split_once(" = ")?.0))
+        .filter(|name| arguments.contains(name))
+        .collect();
+    let mut command = cargo("run", "bench");
+    if suites.is_empty() {
+        command.arg("--all-features");
+    } else {
+        command.args(["--no-default-features", "--features", &suites.join(",")]);
+    }
+    run(command.args(["--release", "--"]).args(arguments))
 }
 
 /// `cargo SUBCOMMAND` for the workspace in this folder of the project.

@@ -169,6 +169,23 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The kind of server that a name, a URL or libpq's `key=value` form stands for.
+    pub fn of(target: &str) -> Option<Self> {
+        let target = target.trim().to_lowercase();
+        let target = target.strip_prefix("jdbc:").unwrap_or(&target);
+        match target.split([':', '+']).next()? {
+            "postgres" | "postgresql" => Some(Self::Postgres),
+            "mysql" | "mariadb" => Some(Self::Mysql),
+            start => {
+                let (key, _) = start.split_once('=')?;
+                key.trim()
+                    .chars()
+                    .all(|letter| letter.is_ascii_lowercase())
+                    .then_some(Self::Postgres)
+            }
+        }
+    }
+
     /// The environment variable that names the server program to test against.
     pub fn variable(self) -> &'static str {
         match self {

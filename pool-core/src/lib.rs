@@ -7,6 +7,8 @@ pub mod net;
 
 mod backend;
 mod error;
+#[cfg(feature = "metrics")]
+mod export;
 mod fn_backend;
 mod forward;
 mod machine;

@@ -48,6 +48,9 @@ pub(super) fn event<B: Backend>(shared: &Shared<B>, event: Event) {
             warn!(target: TARGET, pool, max_size, server_limit, %connections, waiting, "{warning}");
         }
         Event::Warning { warning, .. } => info!(target: TARGET, pool, "cleared: {warning}"),
-        Event::Pulse => {}
+        Event::Pulse => {
+            #[cfg(feature = "metrics")]
+            shared.export.publish(|| shared.stats());
+        }
     }
 }

@@ -52,6 +52,8 @@ struct Shared<B: Backend> {
     /// Held by `acquire_many` while it gathers. Two that gathered at once could starve each other.
     gathering: tokio::sync::Mutex<()>,
     last_probe: health::LastProbe,
+    #[cfg(feature = "metrics")]
+    export: crate::export::Export,
 }
 
 impl<B: Backend> Shared<B> {
@@ -69,6 +71,8 @@ impl<B: Backend> Shared<B> {
                 news: Notify::new(),
                 gathering: tokio::sync::Mutex::new(()),
                 last_probe: health::LastProbe::default(),
+                #[cfg(feature = "metrics")]
+                export: crate::export::Export::default(),
                 context: Context::new(config, move |notice| {
                     if let Some(shared) = this.upgrade() {
                         shared.step_now(match notice {

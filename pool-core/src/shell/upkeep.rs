@@ -75,4 +75,9 @@ async fn run<B: Backend>(shared: &Arc<Shared<B>>) {
         }
     })
     .await;
+    #[cfg(feature = "metrics")]
+    {
+        shared.export.publish(|| shared.stats());
+        shared.export.withdraw();
+    }
 }

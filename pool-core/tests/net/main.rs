@@ -1,0 +1,4 @@
+//! URLs and the choice of a host, with no driver.
+
+mod route;
+mod url;

@@ -276,7 +276,7 @@ pub async fn close_fails_waiters_at_once_and_names_the_holder<S: Subject>() {
         "close did not wait for the lease"
     );
     drop(quiet);
-    let report = report.unwrap_err();
+    let report = report.unwrap_err().to_string();
     assert!(report.contains(&format!("{}:{line}", file!())), "{report}");
     assert_eq!(
         pool.execute("SELECT 1").await.unwrap_err().kind(),

@@ -34,11 +34,7 @@ pub trait Subject: Clone + Send + Sync + 'static {
     fn stats(&self) -> Stats;
     fn resize(&self, max_size: usize);
     fn retire_all(&self);
-    /// The error is the pool's account of what was still open at the deadline.
-    fn close(
-        &self,
-        deadline: Duration,
-    ) -> impl Future<Output = std::result::Result<(), String>> + Send;
+    fn close(&self, deadline: Duration) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// A backend's lease.
@@ -86,11 +82,8 @@ macro_rules! pool_methods {
             self.0.retire_all();
         }
 
-        async fn close(&self, deadline: std::time::Duration) -> Result<(), String> {
-            self.0
-                .close(deadline)
-                .await
-                .map_err(|error| error.to_string())
+        async fn close(&self, deadline: std::time::Duration) -> $crate::Result<()> {
+            self.0.close(deadline).await.map_err(|error| error.cast())
         }
     };
 }

@@ -180,7 +180,10 @@ pub async fn close_says_goodbye_and_does_not_wait_for_a_silent_server<S: ServerS
         .await
         .unwrap_err();
     drop(_quiet);
-    assert!(report.contains(&format!("{}:{line}", file!())), "{report}");
+    assert!(
+        report.to_string().contains(&format!("{}:{line}", file!())),
+        "{report}"
+    );
     drop(forgotten);
     eventually("the sockets are closed", async || rig.relay.open() == 0).await;
 }

@@ -29,5 +29,5 @@ pub use admin::{Admin, Session};
 pub use millpond_programs::{Kind, Program, is_root};
 pub use port::Port;
 pub use relay::{Fault, Link, Relay, Times};
-pub use server::{PgBouncer, Server, ServerBuilder};
+pub use server::{PgBouncer, Prometheus, Server, ServerBuilder};
 pub use wait::{PATIENCE, eventually};

@@ -3,6 +3,7 @@
 mod flavour;
 mod pgbouncer;
 mod process;
+mod prometheus;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use tokio::sync::OnceCell;
 use self::flavour::{Flavour, Make};
 pub use self::pgbouncer::PgBouncer;
 use self::process::{Process, run};
+pub use self::prometheus::Prometheus;
 use crate::{Account, Kind, Port};
 
 /// A server on a loopback port of its own, with its data in a temporary folder.

@@ -14,6 +14,8 @@ const COMMON: Grammar = &[
         | SELECT <e> FROM t <_>WHERE n IN (1, 2) ORDER BY (n) | SELECT <e> AS <name>, <e> \
         | WITH c(a) AS (SELECT <e>) SELECT <e> FROM c | SELECT <e> FROM t JOIN (SELECT <e> AS a) d ON (n = 1) \
         | SELECT <e> <_><into>"),
+    // The effect is inside a string in one quoting mode, and outside it in another.
+    ("select", r"SELECT '\', <effect> /*'*/ | SELECT '\', ', <effect> /*'*/"),
     ("write", "INSERT <_>INTO t (s) VALUES (<text>) | UPDATE t SET s = <text><_>, n = n WHERE n = 1 \
         | DELETE <_>FROM t WHERE n > 1 AND s != <text>"),
     ("text", "<string> | concat(<e>, <e>)"),
@@ -40,6 +42,7 @@ const POSTGRES: Grammar = &[
         | pg_catalog.\"pg_try_advisory_lock\"<_>(2) | public.leak() | \"leak\"() | U&\"le\\0061k\"() \
         | (1::bigint).pg_advisory_lock | (1).leak | filter(1) | over(1) | set(1) | like(1) | nextval('t_n_seq') \
         | (SELECT g.pg_advisory_lock FROM generate_series(1, 1) g) | (SELECT DISTINCT ON (1) leak())"),
+    ("select", "SELECT '\\', E'a'\n'\\', ', <effect> /*'*/"),
     ("bool", "true | false | NOT true | 'f' | true AND false"),
     ("id", "lastval() | currval('t_n_seq')"),
     ("into", "INTO TEMP leaked | into pg_temp.leaked"),
@@ -54,6 +57,7 @@ const MYSQL: Grammar = &[
     ("string", "\"<junk>\" | \"<junk>\" | _utf8mb4'<junk>' | N'<junk>' | '<junk>' '<junk>' | \"\\\", '<bait>'"),
     ("number", "1--<effect> | \\N | 0x1f | @unset | @@version | {d '2020-01-01'}"),
     ("_", "#<junk>\n | /*!<code>*/ | /*M!<code>*/ | /*!99999 <junk>*/ | /*!50000<code>*/ | /*+ <junk>*/ | --\t<junk>\n"),
+    ("select", r#"SELECT '\'', 1 AS "\", <effect> /*"*/"#),
     ("code", " |  <effect>,  |  ,<effect> | <junk>"),
     ("name", "`a<junk>` | 1a | [a<junk>]"),
     ("effect", "@leak := 1 | @`leak`<_>:=1 | GET_LOCK(DATABASE(), 0) | `get_lock`(DATABASE(), 0) | `leak`() \

@@ -18,6 +18,10 @@
 mod account;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod admin;
+#[cfg(feature = "tls")]
+mod certificates;
+mod isolation;
+mod logs;
 mod port;
 mod relay;
 mod server;
@@ -26,6 +30,10 @@ mod wait;
 pub use account::Account;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 pub use admin::{Admin, Session};
+#[cfg(feature = "tls")]
+pub use certificates::{Authority, Identity};
+pub use isolation::{OwnNetwork, is_second_run, run_again};
+pub use logs::Logs;
 pub use millpond_programs::{Kind, Program, is_root};
 pub use port::Port;
 pub use relay::{Fault, Link, Relay, Times};

@@ -194,11 +194,14 @@ fn switch(entry: &Entry) -> Result<Mode, Error> {
 
 /// mysql_async's own three keys. It ignores the last two without the first; here they imply it.
 fn take_drivers_mode(options: &mut Options) -> Result<Option<Mode>, Error> {
-    let required = options.flag(&["require_ssl"])?;
+    let entry = options.take(&["require_ssl"]);
+    let required = entry.as_ref().map(Entry::flag).transpose()?;
+    let is_jdbcs = entry.is_some_and(|entry| entry.key() == "requireSSL");
     let authority = options.flag(&["verify_ca"])?;
     let identity = options.flag(&["verify_identity"])?;
     Ok(match (required, authority, identity) {
         _ if ![required, authority, identity].contains(&Some(true)) => None,
+        (_, None, None) if is_jdbcs => Some(Mode::Required),
         (_, Some(false), None | Some(false)) => Some(Mode::Required),
         (.., Some(false)) => Some(Mode::VerifyCa),
         _ => Some(Mode::VerifyIdentity),

@@ -9,6 +9,8 @@ mod target;
 mod tests;
 mod tls;
 mod transport;
+#[cfg(target_os = "linux")]
+mod user_timeout;
 
 use std::future::poll_fn;
 use std::net::IpAddr;

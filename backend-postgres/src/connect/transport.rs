@@ -81,20 +81,13 @@ impl Transport for Tcp {
             if let Some(keepalive) = &self.keepalive {
                 SockRef::from(&stream).set_tcp_keepalive(keepalive)?;
             }
-            set_user_timeout(&stream, self.user_timeout)?;
-            Ok(Box::new(stream) as _)
+            Ok(match self.user_timeout {
+                #[cfg(target_os = "linux")]
+                Some(timeout) => Box::new(super::user_timeout::Timed::new(stream, timeout)?),
+                _ => Box::new(stream) as Box<dyn Stream>,
+            })
         })
     }
-}
-
-#[cfg(target_os = "linux")]
-fn set_user_timeout(stream: &TcpStream, timeout: Option<Duration>) -> io::Result<()> {
-    SockRef::from(stream).set_tcp_user_timeout(timeout)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn set_user_timeout(_: &TcpStream, _: Option<Duration>) -> io::Result<()> {
-    Ok(())
 }
 
 #[cfg(unix)]

@@ -1,5 +1,6 @@
 //! Acquire and release, with no database behind the pool.
 
+mod export;
 mod pools;
 
 use std::hint::black_box;
@@ -63,6 +64,7 @@ pub fn run(bench: &mut Bench) {
                 .compare("millpond", &["r2d2"], Some(2.));
         });
     }
+    export::run(bench, runtime);
 }
 
 fn on_tasks<P: Pool>(runtime: &Runtime, load: Load) -> impl FnMut(Duration) -> Round {

@@ -22,7 +22,11 @@ pub(crate) struct Sqlite {
 }
 
 /// What the core lends.
-pub(crate) struct Handle(pub(crate) Arc<Slot>);
+pub(crate) struct Handle {
+    pub(crate) slot: Arc<Slot>,
+    /// What a read has found out, which spares its return a lock.
+    inspection: Option<Inspection>,
+}
 
 pub(crate) struct Slot {
     pub(crate) database: Arc<Database>,
@@ -33,21 +37,32 @@ pub(crate) struct Slot {
 }
 
 impl Handle {
+    /// Runs a read on this thread. It does not read the clock, which would cost 1% of a point read.
+    pub(crate) fn read_blocking<T>(&mut self, read: impl FnOnce(&mut Session) -> T) -> T {
+        let mut session = self.slot.session.lock();
+        let result = read(&mut session);
+        self.inspection = Some(Inspection {
+            condition: session.condition(),
+            replied_at: None,
+        });
+        result
+    }
+
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Session) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let slot = Arc::clone(&self.0);
-        off_thread(&self.0.database, move || work(&mut slot.session.lock())).await
+        let slot = Arc::clone(&self.slot);
+        off_thread(&self.slot.database, move || work(&mut slot.session.lock())).await
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         // The core may drop a connection on an async thread, and the last close checkpoints.
-        if !self.0.session.try_lock().is_some_and(|s| s.is_closed()) {
-            let slot = Arc::clone(&self.0);
-            (self.0.database.chores).push(move || slot.session.lock().close());
+        if !self.slot.session.try_lock().is_some_and(|s| s.is_closed()) {
+            let slot = Arc::clone(&self.slot);
+            (self.slot.database.chores).push(move || slot.session.lock().close());
         }
     }
 }
@@ -59,11 +74,15 @@ impl Backend for Sqlite {
     async fn dial(&self, _: &Context) -> Result<Handle> {
         let (database, role) = (Arc::clone(&self.database), self.role);
         off_thread(&self.database, move || {
-            Ok(Handle(Arc::new(Slot {
+            let slot = Arc::new(Slot {
                 session: Mutex::new(Session::open(Arc::clone(&database), role)?),
                 inbox: Mutex::default(),
                 database,
-            })))
+            });
+            Ok(Handle {
+                slot,
+                inspection: None,
+            })
         })
         .await
     }
@@ -72,9 +91,15 @@ impl Backend for Sqlite {
         handle.run(Session::check).await
     }
 
-    async fn reset(&self, handle: &mut Handle, _: &Context) -> Result<Setup> {
-        handle.run(Session::reset).await?;
-        Ok(Setup::Wiped)
+    async fn reset(&self, handle: &mut Handle, context: &Context) -> Result<Setup> {
+        let deadline = context.config().connect_timeout;
+        let reset = move |session: &mut Session| {
+            session.reset()?;
+            // A lease's commits do not pass through a batch.
+            session.tend_log(deadline);
+            Ok(Setup::Wiped)
+        };
+        handle.run(reset).await
     }
 
     async fn close(&self, handle: Handle, _: &Context) {
@@ -86,15 +111,14 @@ impl Backend for Sqlite {
     }
 
     fn inspect(&self, handle: &mut Handle) -> Inspection {
-        // A session that is locked is in a batch, which cleans up after itself.
-        let session = handle.0.session.try_lock();
-        Inspection {
-            condition: match session.is_none_or(|session| session.is_clean()) {
-                true => Condition::Clean,
-                false => Condition::Dirty,
-            },
-            replied_at: Some(Instant::now()),
-        }
+        handle.inspection.take().unwrap_or_else(|| {
+            // A session that is locked is in a batch, which cleans up after itself.
+            let session = handle.slot.session.try_lock();
+            Inspection {
+                condition: session.map_or(Condition::Clean, |session| session.condition()),
+                replied_at: Some(Instant::now()),
+            }
+        })
     }
 
     fn trust_window(&self) -> Duration {

@@ -283,8 +283,9 @@ impl<'a> Batch<'a> {
         };
         let (outcome, mut findings) = run_closure(native, terms, |c| write.call.run(c));
         findings.rolled_back |= native.connection().is_autocommit();
-        // Left to the commit, this would fail the neighbours, or be mended by one of them.
-        let breaks_keys = native.breaks_deferred_keys();
+        // Left to the commit, this would fail the neighbours, or be mended by one of them. A write
+        // that left state commits on its own, and may have deferred more keys than are counted.
+        let breaks_keys = !findings.left_state && native.breaks_deferred_keys();
         let spoils = findings.left_state || findings.rolled_back || findings.overran;
         if findings.left_state {
             self.session.mark_dirty();

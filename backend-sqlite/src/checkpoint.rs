@@ -15,7 +15,6 @@ use crate::guard::LOCK_POLL;
 pub(crate) const KEPT: u64 = 8 << 20;
 const OVERGROWN: u64 = 16 << 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 /// When the writer next pauses, and for how long. Both double while a read outlasts the pause, so
 /// that one endless read costs a few pauses rather than one for each commit.
@@ -34,18 +33,19 @@ impl Default for Checkpoints {
 }
 
 impl Checkpoints {
-    pub(crate) fn after_commit(&mut self, connection: &Connection, log: &Path) {
+    pub(crate) fn tend(&mut self, connection: &Connection, log: &Path, longest_pause: Duration) {
+        let pause = self.pause.min(longest_pause);
         let size = log.metadata().map_or(0, |log| log.len());
         if size < OVERGROWN {
             *self = Self::default();
-        } else if size >= self.size && !truncate(connection, Instant::now() + self.pause) {
+        } else if size >= self.size && !truncate(connection, Instant::now() + pause) {
             tracing::warn!(
                 log = %log.display(),
                 bytes = size,
                 "the SQLite log is growing, because a long read keeps it from starting over",
             );
             self.size = size * 2;
-            self.pause = LONGEST_PAUSE.min(self.pause * 2);
+            self.pause = pause * 2;
         }
     }
 }

@@ -78,8 +78,8 @@ impl Database {
             files: Mutex::default(),
             turns: location.path.is_none().then(RwLock::default),
             contended: AtomicBool::new(false),
-            readers: Workers::new("millpond-read", |cores| cores / 2),
-            chores: Workers::new("millpond-write", |_| usize::MAX),
+            readers: Workers::queueing("millpond-read"),
+            chores: Workers::eager("millpond-write"),
             location,
         }
     }
@@ -96,7 +96,7 @@ impl Database {
         if self.location.path.is_none() && files.anchor.is_none() {
             files.anchor = Some(self.connect(first).map_err(explain)?);
         }
-        let guard = Guard::install(&mut connection)?;
+        let guard = Guard::install(&mut connection, self.location.path.is_none())?;
         let set = self.run_setup(&mut connection, &guard, deadline)?;
         let sets = |pragma: &str| set.iter().any(|name| name == pragma);
 
@@ -228,6 +228,9 @@ impl Database {
             let mut hooks = self.setup.iter();
             hooks.try_for_each(|hook| hook(connection).map_err(|error| self.setup_failed(error)))
         });
+        if let Some(refusal) = findings.refusal {
+            return Err(Error::new(ErrorKind::Misuse, refusal));
+        }
         outcome.map_err(|panic| Error::from_panic("`setup`", &*panic))??;
         if pragma::<u32>(connection, "busy_timeout")? != preset {
             findings.pragmas.push("busy_timeout".into());

@@ -7,7 +7,7 @@ use std::{mem, thread};
 
 use parking_lot::Mutex;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
-use rusqlite::{Connection, InterruptHandle};
+use rusqlite::{Connection, InterruptHandle, ffi};
 
 use crate::ticket::Ticket;
 
@@ -107,7 +107,10 @@ pub(crate) struct Guard {
 impl Guard {
     const HOOKS: usize = 3;
 
-    pub(crate) fn install(connection: &mut Connection) -> rusqlite::Result<Arc<Self>> {
+    pub(crate) fn install(
+        connection: &mut Connection,
+        in_memory: bool,
+    ) -> rusqlite::Result<Arc<Self>> {
         let guard = Arc::new(Self {
             watch: Mutex::default(),
             interrupt: Arc::new(connection.get_interrupt_handle()),
@@ -119,7 +122,10 @@ impl Guard {
         };
         let hook = share();
         connection.authorizer(Some(move |context: AuthContext<'_>| {
-            hook.watch(|watch| watch.authorize(context))
+            hook.watch(|watch| match in_memory && attaches_file(context.action) {
+                true => watch.refuse_file(),
+                false => watch.authorize(context),
+            })
         }))?;
         let hook = share();
         connection.commit_hook(Some(move || hook.watch(Watch::vetoes_commit)))?;
@@ -242,6 +248,16 @@ impl Watch {
         }
     }
 
+    /// SQLite would open the file through the main database's VFS, which keeps it in memory.
+    fn refuse_file(&mut self) -> Authorization {
+        let vfs = if cfg!(windows) { "win32" } else { "unix" };
+        self.findings.refusal.get_or_insert(format!(
+            "from a database in memory, ATTACH and VACUUM INTO reach the disk only through a \
+             literal name such as 'file:copy.db?vfs={vfs}'"
+        ));
+        Authorization::Deny
+    }
+
     fn allows_closure(&mut self, context: AuthContext<'_>) -> bool {
         let findings = &mut self.findings;
         if findings.rolled_back {
@@ -278,6 +294,17 @@ impl Watch {
         };
         findings.refusal.get_or_insert(refusal);
         false
+    }
+}
+
+fn attaches_file(action: AuthAction<'_>) -> bool {
+    match action {
+        AuthAction::Attach { filename } => {
+            let marks = [":memory:", "mode=memory", "vfs="];
+            !filename.is_empty() && !marks.iter().any(|mark| filename.contains(mark))
+        }
+        AuthAction::Unknown { code, .. } => code == ffi::SQLITE_ATTACH,
+        _ => false,
     }
 }
 

@@ -49,8 +49,8 @@ impl Lease {
         let caller = CancelOnDrop::default();
         let ticket = caller.ticket();
         let lease = Arc::clone(&self.0);
-        let work = move || lease.0.session.lock().lend(Some(ticket), closure);
-        off_thread(&self.0.0.database, work).await
+        let work = move || lease.slot.session.lock().lend(Some(ticket), closure);
+        off_thread(&self.0.slot.database, work).await
     }
 
     /// As [`run`](Self::run), on this thread. On an async thread it is an error.
@@ -67,7 +67,7 @@ impl Lease {
         closure: impl FnOnce(&mut Connection) -> Result<T, E>,
     ) -> Result<T, E> {
         refuse_async_thread("run_blocking").map_err(millpond_core::Error::cast)?;
-        self.0.0.session.lock().lend(None, closure)
+        self.0.slot.session.lock().lend(None, closure)
     }
 
     /// Closes the writer's connection. The pool opens another.
@@ -81,7 +81,7 @@ impl Lease {
     /// Takes the connection out of the pool for good, without the pool's hooks. The pool opens
     /// another writer, which has to wait for this one's transactions like any outsider's.
     pub async fn detach(self) -> Result<Connection> {
-        let slot = Arc::clone(&self.0.0);
+        let slot = Arc::clone(&self.0.slot);
         let database = Arc::clone(&slot.database);
         off_thread(&database, move || {
             let connection = slot.session.lock().detach();

@@ -80,9 +80,9 @@ impl Pool {
                     Ok(lease) => lease,
                     Err(error) => return drop(reply.send(Err(error.into()))),
                 };
-                Arc::clone(&lease.0.database).readers.push(move || {
+                Arc::clone(&lease.slot.database).readers.push(move || {
                     if !ticket.is_cancelled() {
-                        let result = lease.0.session.lock().read(Some(ticket), closure);
+                        let result = lease.slot.session.lock().read(Some(ticket), closure);
                         drop(lease);
                         let _ = reply.send(result);
                     }
@@ -108,9 +108,11 @@ impl Pool {
         &self,
         closure: impl FnOnce(&Connection) -> Result<T, E>,
     ) -> Result<T, E> {
-        refuse_async_thread("read_blocking").map_err(millpond_core::Error::cast)?;
-        let lease = self.readers.acquire_blocking()?;
-        lease.0.session.lock().read(None, closure)
+        let mut lease = self.readers.acquire_blocking().map_err(|error| {
+            // The core refuses an async thread too, but under its own method's name.
+            refuse_async_thread("read_blocking").map_or_else(millpond_core::Error::cast, |()| error)
+        })?;
+        lease.read_blocking(|session| session.read(None, closure))
     }
 
     /// Runs `closure` in a transaction on the writer. `Ok` means that its work is on disk. An error

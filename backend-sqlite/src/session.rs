@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use millpond_core::Condition;
 use rusqlite::Connection;
 
 use crate::checkpoint::Checkpoints;
@@ -40,6 +41,13 @@ impl Session {
 
     pub(crate) fn is_clean(&self) -> bool {
         !self.dirty && self.opened.is_some()
+    }
+
+    pub(crate) fn condition(&self) -> Condition {
+        match self.is_clean() {
+            true => Condition::Clean,
+            false => Condition::Dirty,
+        }
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -119,9 +127,9 @@ impl Session {
             return Err(closed().into());
         }
         if self.lost_transaction {
-            let message = "this lease's transaction was rolled back when an earlier closure was \
-                           cancelled or panicked; drop the lease and start again";
-            return Err(Error::new(ErrorKind::RolledBack, message).into());
+            let message = "an earlier closure was cancelled or panicked, which ended this lease's \
+                           transaction; drop the lease and start again";
+            return Err(Error::new(ErrorKind::Misuse, message).into());
         }
         // `dirty` is this lease's own doing: the batch before it left the connection clean.
         if self.opened.is_none() {
@@ -138,14 +146,14 @@ impl Session {
             ticket: ticket.clone(),
             ..Terms::default()
         };
-        let (outcome, _) = guard.watch(terms, || closure(connection));
+        let (outcome, findings) = guard.watch(terms, || closure(connection));
         if outcome.is_err() || is_cancelled() {
             // An interrupt may have ended the transaction, and what follows would commit alone.
             let stuck =
                 !connection.is_autocommit() && connection.execute_batch("ROLLBACK").is_err();
             self.lost_transaction = spans_closures || stuck;
         }
-        judge(&self.database, outcome, Findings::default())?
+        judge(&self.database, outcome, findings)?
     }
 
     /// Gives the connection away, without the pool's hooks.
@@ -198,13 +206,19 @@ impl Session {
 
     pub(crate) fn after_commit(&mut self) {
         self.note_leftovers();
+        self.tend_log(self.database.config.acquire_timeout);
+    }
+
+    /// Takes at most half of `deadline`, so that those who wait behind it still meet theirs.
+    pub(crate) fn tend_log(&mut self, deadline: Duration) {
         if let Some(Opened {
             native,
             log: Some(log),
             ..
         }) = &self.opened
         {
-            self.checkpoints.after_commit(native.connection(), log);
+            self.checkpoints
+                .tend(native.connection(), log, deadline / 2);
         }
     }
 

@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
@@ -17,6 +17,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 const TICK: Duration = Duration::from_micros(250);
 /// A queue that starts fewer jobs than this in a tick is stuck behind slow ones.
 const JOBS_PER_TICK: u64 = 4;
+const TINY: Duration = Duration::from_micros(20);
 /// How long a thread looks out for the next job before it sleeps: about a caller's round trip.
 const SPIN: Duration = Duration::from_micros(50);
 /// How long a thread sleeps before it ends.
@@ -28,9 +29,9 @@ pub(crate) struct Workers(Arc<Shared>);
 
 struct Shared {
     name: &'static str,
-    /// How many quick jobs run at once.
-    width: usize,
-    spins: bool,
+    cores: usize,
+    /// Whether jobs may wait for a thread that is busy, rather than get one each.
+    queues: bool,
     state: Mutex<State>,
     /// Lets a spinning thread see a new job without taking the lock.
     pushed: AtomicBool,
@@ -41,6 +42,9 @@ struct Shared {
 struct State {
     queue: VecDeque<Job>,
     started: u64,
+    /// A moving average of how long a job takes.
+    typical: Duration,
+    running: usize,
     /// Running jobs that began in this epoch. Older ones are slow, and do not count to the width.
     quick: usize,
     epoch: u64,
@@ -55,13 +59,23 @@ struct State {
 }
 
 impl Workers {
-    /// `width` is told the number of cores.
-    pub(crate) fn new(name: &'static str, width: impl FnOnce(usize) -> usize) -> Self {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
+    /// For many jobs that are mostly quick.
+    pub(crate) fn queueing(name: &'static str) -> Self {
+        Self::new(name, true)
+    }
+
+    /// Gives each job a thread at once.
+    pub(crate) fn eager(name: &'static str) -> Self {
+        Self::new(name, false)
+    }
+
+    fn new(name: &'static str, queues: bool) -> Self {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
         Self(Arc::new(Shared {
             name,
-            width: width(cores).max(1),
-            spins: cores > 1,
+            cores: *CORES,
+            queues,
             state: Mutex::default(),
             pushed: AtomicBool::new(false),
             summons: Condvar::new(),
@@ -85,9 +99,19 @@ impl Drop for Workers {
 }
 
 impl Shared {
+    /// Whether one more job may start. Tiny jobs cost their callers as much as they cost here, so
+    /// they leave half of the cores to the callers.
+    fn has_room(&self, state: &State) -> bool {
+        let width = match state.typical < TINY {
+            true => self.cores.div_ceil(2),
+            false => self.cores,
+        };
+        !self.queues || state.quick < width
+    }
+
     /// Sees to it that a thread will come for the queue.
     fn unlock_and_summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        let watched = state.quick >= self.width && state.has_standby;
+        let watched = state.has_standby && !self.has_room(&state);
         if state.queue.is_empty() || state.searching > 0 || watched {
             return;
         }
@@ -127,16 +151,22 @@ impl Shared {
         state.searching -= 1;
         let mut may_spin = false;
         loop {
-            let has_room = state.quick < self.width;
+            let has_room = self.has_room(&state);
             if has_room && let Some(job) = state.queue.pop_front() {
                 state.quick += 1;
+                state.running += 1;
                 state.started += 1;
                 let epoch = state.epoch;
                 self.unlock_and_summon(state);
+                let began = Instant::now();
                 run(job);
+                let took = began.elapsed().min(4 * TINY);
                 state = self.state.lock();
+                state.typical = (7 * state.typical + took) / 8;
+                state.running -= 1;
                 state.quick -= usize::from(state.epoch == epoch);
-                may_spin = self.spins;
+                // One core is left for the caller whose next job this thread would wait for.
+                may_spin = state.running + 1 < self.cores;
             } else if !has_room && !state.queue.is_empty() && !state.has_standby {
                 Self::stand_by(&mut state);
             } else if has_room && may_spin && state.searching == 0 {

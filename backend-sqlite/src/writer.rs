@@ -25,7 +25,7 @@ pub(crate) struct Inbox {
 }
 
 pub(crate) fn submit(write: Write, lease: CoreLease) {
-    let slot = Arc::clone(&lease.0);
+    let slot = Arc::clone(&lease.slot);
     let mut inbox = slot.inbox.lock();
     inbox.next = Some((write, lease));
     let was_draining = mem::replace(&mut inbox.draining, true);

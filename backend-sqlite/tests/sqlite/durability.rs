@@ -106,15 +106,17 @@ async fn a_full_database_fails_only_the_writes_that_do_not_fit() {
 }
 
 /// Writes `mebibytes` through the log, and returns its largest size in bytes.
-async fn churn(db: &Db, mebibytes: u64) -> u64 {
+async fn churn(db: &Db, mebibytes: u64, on_leases: bool) -> u64 {
     db.write(sql(BLOBS)).await.unwrap();
     let mut largest = 0;
     for round in 0..mebibytes {
-        let replace = "REPLACE INTO blobs VALUES (1, ?)";
         let data = vec![round as u8; MIB as usize];
-        db.write(move |tx| tx.execute(replace, [data]))
-            .await
-            .unwrap();
+        let replace = move |c: &Connection| c.execute("REPLACE INTO blobs VALUES (1, ?)", [data]);
+        let written = match on_leases {
+            true => db.acquire().await.unwrap().run(|c| replace(c)).await,
+            false => db.write(replace).await,
+        };
+        written.unwrap();
         largest = largest.max(db.path.with_extension("db-wal").metadata().unwrap().len());
     }
     largest
@@ -136,7 +138,7 @@ async fn the_log_stays_bounded_while_readers_overlap() {
     };
     let readers =
         [13, 17, 23, 29].map(|millis| tokio::spawn(reader(db.clone(), done.clone(), millis)));
-    let largest = churn(&db, 100).await;
+    let largest = churn(&db, 80, false).await.max(churn(&db, 80, true).await);
     done.store(true, Ordering::Relaxed);
     for reader in readers {
         reader.await.unwrap();
@@ -150,9 +152,9 @@ async fn one_endless_read_pauses_writes_rarely_and_the_log_shrinks_after_it() {
     let outsider = db.outsider();
     outsider.execute_batch("BEGIN; SELECT * FROM t").unwrap();
     let began = Instant::now();
-    assert!(churn(&db, 60).await > 50 * MIB);
+    assert!(churn(&db, 60, false).await > 50 * MIB);
     assert!(began.elapsed() < AGES);
     drop(outsider);
-    churn(&db, 3).await;
-    assert!(churn(&db, 1).await <= 8 * MIB);
+    churn(&db, 3, false).await;
+    assert!(churn(&db, 1, false).await <= 8 * MIB);
 }

@@ -178,7 +178,7 @@ async fn a_panic_is_rolled_back_and_reaches_the_caller() {
         "boom at true",
     );
     let alone = lease.run(|c| insert(2)(c)).await;
-    fails(alone, ErrorKind::RolledBack, "earlier closure");
+    fails(alone, ErrorKind::Misuse, "earlier closure");
     drop(lease);
     db.write(insert(3)).await.unwrap();
     assert_eq!(db.read(rows).await.unwrap(), [3]);

@@ -69,3 +69,36 @@ async fn readers_and_writers_never_lock_each_other_out() {
     }
     assert!(pool.read(rows).await.unwrap().into_iter().eq(0..800));
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_copy_to_a_file_reaches_the_disk_or_is_refused() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let copy = folder.path().join("copy.db").display().to_string();
+    let pool = Pool::open(":memory:").await.unwrap();
+    let mut lease = pool.acquire().await.unwrap();
+    let mut run = async |text: String| lease.run(move |c| c.execute_batch(&text)).await;
+    run(format!(
+        "{TABLE}; INSERT INTO t VALUES (1); VACUUM; ATTACH ':memory:' AS spare"
+    ))
+    .await
+    .unwrap();
+    for lost in [
+        "VACUUM INTO '@'",
+        "ATTACH '@' AS disk",
+        "ATTACH '' || '@' AS disk",
+    ] {
+        fails(
+            run(lost.replace('@', &copy)).await,
+            ErrorKind::Misuse,
+            "?vfs=unix",
+        );
+    }
+    run(format!("VACUUM INTO 'file:{copy}?vfs=unix'"))
+        .await
+        .unwrap();
+    assert_eq!(
+        Pool::open(copy).await.unwrap().read(rows).await.unwrap(),
+        [1]
+    );
+}

@@ -145,3 +145,36 @@ async fn a_busy_timeout_from_setup_shortens_the_wait() {
     let write = tokio::time::timeout(AGES, db.write(insert(1))).await;
     fails(write.unwrap(), ErrorKind::Busy, "is locked");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_idle_pool_uses_no_cpu() {
+    let Some(path) = as_child() else {
+        let folder = TempDir::new().unwrap();
+        return assert!(OtherProcess::start(&folder.path().join("idle.db"), "").succeeds());
+    };
+    let pool = Pool::open_blocking(path).unwrap();
+    pool.write_blocking(sql(TABLE)).unwrap();
+    let reads = (0..200).map(|_| start(pool.read(rows))).collect();
+    let all = futures_util::future::try_join_all::<Vec<_>>(reads);
+    millpond_core::block_on("the test", all).unwrap().unwrap();
+    // Each of the pool's threads' time on a CPU, and how often it was given one.
+    let usage = || {
+        let read = |thread: &Path, file| std::fs::read_to_string(thread.join(file)).unwrap();
+        let threads = std::fs::read_dir("/proc/self/task").unwrap();
+        let threads = threads.map(|thread| thread.unwrap().path());
+        let ours = threads.filter(|thread| read(thread, "comm").starts_with("millpond"));
+        let counts = ours.map(|thread| {
+            let (status, stat) = (read(&thread, "status"), read(&thread, "stat"));
+            let switches = status.lines().filter(|line| line.contains("ctxt_switches"));
+            switches.chain(stat.split(' ').skip(13).take(2)).collect()
+        });
+        counts.collect::<Vec<String>>()
+    };
+    let is_still = || {
+        let before = usage();
+        std::thread::sleep(Duration::from_millis(300));
+        before.len() >= 3 && usage() == before
+    };
+    assert!((0..10).any(|_| is_still()));
+}

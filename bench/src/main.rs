@@ -4,6 +4,8 @@
 mod acquire;
 mod harness;
 mod report;
+#[cfg(feature = "sqlite")]
+mod sqlite;
 
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
@@ -15,6 +17,8 @@ type Suite = (&'static str, fn(&mut Bench));
 const SUITES: &[Suite] = &[
     #[cfg(feature = "acquire")]
     ("acquire", acquire::run),
+    #[cfg(feature = "sqlite")]
+    ("sqlite", sqlite::run),
 ];
 
 /// Measures Millpond beside its peers, in alternating rounds, and prints medians and ratios.

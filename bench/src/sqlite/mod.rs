@@ -1,0 +1,198 @@
+//! Reads and durable writes on a SQLite file in the temporary folder.
+
+mod pools;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use millpond_sqlite::rusqlite::Connection;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
+
+use self::pools::{Deadpool, Millpond, Pool, R2d2, Sqlx, select};
+use crate::harness::{self, Bench, Case, Round};
+
+const ROUND: Duration = Duration::from_millis(200);
+const SIZE: usize = 10;
+const ROWS: i64 = 10_000;
+const POINT: &str = "SELECT price FROM items WHERE id = ?";
+const RANGE: &str = "SELECT coalesce(sum(price), 0) FROM items WHERE id BETWEEN ?1 AND ?1 + 2000";
+const SLOW: &str = "WITH RECURSIVE up(n) AS (SELECT ? UNION ALL SELECT n + 1 FROM up LIMIT 100000) \
+                    SELECT max(n) FROM up";
+
+#[derive(Clone, Copy)]
+enum Call {
+    Read(&'static str),
+    Write,
+}
+
+#[derive(Clone, Copy)]
+struct Load {
+    call: Call,
+    tasks: usize,
+    /// Tasks that run slow reads meanwhile, and are not counted.
+    slow_tasks: usize,
+}
+
+pub fn run(bench: &mut Bench) {
+    let runtime = &harness::runtime();
+    let point = Call::Read(POINT);
+    for (name, call, tasks, slow_tasks, target) in [
+        ("point read, 64 tasks", point, 64, 0, Some(2.5)),
+        ("point read, 1 task", point, 1, 0, Some(2.)),
+        (
+            "point read, 60 tasks beside 4 slow ones",
+            point,
+            60,
+            4,
+            None,
+        ),
+        ("point read, 1 task beside 1 slow one", point, 1, 1, None),
+        (
+            "range read of 2,000 rows, 64 tasks",
+            Call::Read(RANGE),
+            64,
+            0,
+            None,
+        ),
+        ("durable write, 64 tasks", Call::Write, 64, 0, Some(20.)),
+        ("durable write, 1 task", Call::Write, 1, 0, Some(1.)),
+    ] {
+        let load = Load {
+            call,
+            tasks,
+            slow_tasks,
+        };
+        // deadpool-sqlite can be dropped only inside a runtime.
+        let _inside = runtime.enter();
+        bench.case(name, ROUND, |case| {
+            // With more than one connection, the peers' writers would sleep on each other's locks.
+            let size = if matches!(call, Call::Write) { 1 } else { SIZE };
+            case.contender("millpond", on_tasks::<Millpond>(runtime, SIZE, load))
+                .contender("deadpool-sqlite", on_tasks::<Deadpool>(runtime, size, load))
+                .contender(
+                    "deadpool-sqlite, 4",
+                    on_tasks::<Deadpool>(runtime, size.min(4), load),
+                )
+                .contender("sqlx", on_tasks::<Sqlx>(runtime, size, load))
+                .contender("r2d2", on_tasks::<R2d2>(runtime, size, load))
+                .compare(
+                    "millpond",
+                    &["deadpool-sqlite", "deadpool-sqlite, 4"],
+                    target,
+                )
+                .compare("millpond", &["sqlx", "r2d2"], None);
+        });
+    }
+    bench.case("point read, blocking", ROUND, |case| {
+        blocking(runtime, case)
+    });
+}
+
+fn blocking(runtime: &Runtime, case: &mut Case<'_>) {
+    let ours = on_this_thread(|path| {
+        let pool = Millpond::open_blocking(path).unwrap();
+        move |id| pool.read_blocking(|c| select(c, POINT, id)).unwrap()
+    });
+    let bare = on_this_thread(|path| {
+        let connection = Connection::open(path).unwrap();
+        move |id| select(&connection, POINT, id).unwrap()
+    });
+    let r2d2 = on_this_thread(|path| {
+        let pool = runtime.block_on(<R2d2 as Pool>::open(path, SIZE));
+        move |id| select(&pool.get().unwrap(), POINT, id).unwrap()
+    });
+    case.contender("millpond", ours)
+        .contender("rusqlite", bare)
+        .contender("r2d2", r2d2)
+        .compare("millpond", &["rusqlite"], Some(0.9))
+        .compare("millpond", &["r2d2"], None);
+}
+
+/// Each contender gets a file of its own.
+fn database() -> (TempDir, PathBuf) {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("bench.db");
+    let schema = format!(
+        "PRAGMA journal_mode = WAL;
+         CREATE TABLE events (id INTEGER PRIMARY KEY, n);
+         CREATE TABLE items (id INTEGER PRIMARY KEY, price);
+         WITH RECURSIVE up(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM up LIMIT {ROWS})
+         INSERT INTO items SELECT n, 3 * n FROM up;"
+    );
+    Connection::open(&path)
+        .unwrap()
+        .execute_batch(&schema)
+        .unwrap();
+    (folder, path)
+}
+
+fn ids(start: usize) -> impl Iterator<Item = i64> {
+    (start as i64 * 100..).map(|n| n * 7919 % ROWS)
+}
+
+fn on_tasks<P: Pool>(runtime: &Runtime, size: usize, load: Load) -> impl FnMut(Duration) -> Round {
+    let (folder, path) = database();
+    let pool = runtime.block_on(P::open(&path, size));
+    move |length| {
+        let _kept = &folder;
+        let began = Instant::now();
+        let start = |call, count| -> Vec<_> {
+            let caller = |task| runtime.spawn(repeat(pool.clone(), call, task, began + length));
+            (0..count).map(caller).collect()
+        };
+        let slow = start(Call::Read(SLOW), load.slow_tasks);
+        let finish = |task: JoinHandle<_>| runtime.block_on(task).unwrap();
+        let each: Vec<Vec<Duration>> = start(load.call, load.tasks)
+            .into_iter()
+            .map(finish)
+            .collect();
+        let elapsed = began.elapsed();
+        slow.into_iter().map(finish).for_each(drop);
+        let latencies = each.concat();
+        Round {
+            operations: latencies.len() as u64,
+            elapsed,
+            latencies,
+        }
+    }
+}
+
+async fn repeat(pool: impl Pool, call: Call, task: usize, until: Instant) -> Vec<Duration> {
+    let mut latencies = Vec::new();
+    let mut began = Instant::now();
+    for id in ids(task) {
+        match call {
+            Call::Read(sql) => assert!(pool.select(sql, id).await >= id),
+            Call::Write => pool.insert(id).await,
+        }
+        let ended = Instant::now();
+        latencies.push(ended - began);
+        if ended >= until {
+            break;
+        }
+        began = ended;
+    }
+    latencies
+}
+
+fn on_this_thread<R: FnMut(i64) -> i64 + 'static>(
+    open: impl FnOnce(&Path) -> R,
+) -> Box<dyn FnMut(Duration) -> Round> {
+    const BETWEEN_CLOCK_READS: usize = 1000;
+    let (folder, path) = database();
+    let mut read = open(&path);
+    Box::new(move |length| {
+        let _kept = &folder;
+        let (began, mut round, mut ids) = (Instant::now(), Round::default(), ids(0));
+        while round.elapsed < length {
+            for id in ids.by_ref().take(BETWEEN_CLOCK_READS) {
+                assert_eq!(read(id), 3 * id);
+            }
+            round.operations += BETWEEN_CLOCK_READS as u64;
+            round.elapsed = began.elapsed();
+        }
+        round
+    })
+}

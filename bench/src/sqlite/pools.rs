@@ -1,0 +1,119 @@
+//! Each pool behind one interface: the same SQLite build, WAL, `synchronous=FULL` and cached
+//! statements.
+
+use std::path::Path;
+
+use deadpool_sqlite::{Hook, Runtime};
+use millpond_sqlite::rusqlite::{self, Connection};
+use r2d2_sqlite::SqliteConnectionManager;
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
+use tokio::task::spawn_blocking;
+
+const DURABLE: &str = "PRAGMA synchronous = FULL";
+const INSERT: &str = "INSERT INTO events (n) VALUES (?)";
+
+pub trait Pool: Clone + Send + Sync + 'static {
+    async fn open(path: &Path, size: usize) -> Self;
+    /// Runs a query that takes one integer and gives one.
+    fn select(&self, sql: &'static str, n: i64) -> impl Future<Output = i64> + Send;
+    fn insert(&self, n: i64) -> impl Future<Output = ()> + Send;
+}
+
+pub fn select(connection: &Connection, sql: &str, n: i64) -> rusqlite::Result<i64> {
+    connection
+        .prepare_cached(sql)?
+        .query_row([n], |row| row.get(0))
+}
+
+fn insert(connection: &Connection, n: i64) -> rusqlite::Result<()> {
+    connection.prepare_cached(INSERT)?.execute([n]).map(drop)
+}
+
+pub type Millpond = millpond_sqlite::Pool;
+
+impl Pool for Millpond {
+    async fn open(path: &Path, size: usize) -> Self {
+        Self::builder(path).max_size(size).open().await.unwrap()
+    }
+
+    async fn select(&self, sql: &'static str, n: i64) -> i64 {
+        self.read(move |c| select(c, sql, n)).await.unwrap()
+    }
+
+    async fn insert(&self, n: i64) {
+        self.write(move |tx| insert(tx, n)).await.unwrap();
+    }
+}
+
+pub type Deadpool = deadpool_sqlite::Pool;
+
+impl Pool for Deadpool {
+    async fn open(path: &Path, size: usize) -> Self {
+        let durable = Hook::sync_fn(|connection, _| {
+            connection.lock().unwrap().execute_batch(DURABLE).unwrap();
+            Ok(())
+        });
+        let builder = deadpool_sqlite::Config::new(path).builder(Runtime::Tokio1);
+        let builder = builder.unwrap().max_size(size).post_create(durable);
+        builder.build().unwrap()
+    }
+
+    async fn select(&self, sql: &'static str, n: i64) -> i64 {
+        let connection = self.get().await.unwrap();
+        let result = connection.interact(move |c| select(c, sql, n)).await;
+        result.unwrap().unwrap()
+    }
+
+    async fn insert(&self, n: i64) {
+        let connection = self.get().await.unwrap();
+        let result = connection.interact(move |c| insert(c, n)).await;
+        result.unwrap().unwrap();
+    }
+}
+
+pub type Sqlx = sqlx::SqlitePool;
+
+impl Pool for Sqlx {
+    async fn open(path: &Path, size: usize) -> Self {
+        let options = SqliteConnectOptions::new().filename(path);
+        let options = options.synchronous(SqliteSynchronous::Full);
+        let pool = SqlitePoolOptions::new().max_connections(size as u32);
+        pool.connect_with(options).await.unwrap()
+    }
+
+    async fn select(&self, sql: &'static str, n: i64) -> i64 {
+        sqlx::query_scalar(sql)
+            .bind(n)
+            .fetch_one(self)
+            .await
+            .unwrap()
+    }
+
+    async fn insert(&self, n: i64) {
+        sqlx::query(INSERT).bind(n).execute(self).await.unwrap();
+    }
+}
+
+pub type R2d2 = r2d2::Pool<SqliteConnectionManager>;
+
+impl Pool for R2d2 {
+    async fn open(path: &Path, size: usize) -> Self {
+        let manager = SqliteConnectionManager::file(path).with_init(|c| c.execute_batch(DURABLE));
+        Self::builder()
+            .max_size(size as u32)
+            .build(manager)
+            .unwrap()
+    }
+
+    async fn select(&self, sql: &'static str, n: i64) -> i64 {
+        let pool = self.clone();
+        let result = spawn_blocking(move || select(&pool.get().unwrap(), sql, n));
+        result.await.unwrap().unwrap()
+    }
+
+    async fn insert(&self, n: i64) {
+        let pool = self.clone();
+        let result = spawn_blocking(move || insert(&pool.get().unwrap(), n));
+        result.await.unwrap().unwrap();
+    }
+}

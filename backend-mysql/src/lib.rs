@@ -1,11 +1,27 @@
 //! A Millpond connection pool for MySQL and MariaDB.
 
-#[expect(dead_code, reason = "the pool that dials is not here yet")]
 mod connect;
+mod driver;
+mod fault;
+mod identity;
+mod job;
+mod link;
+mod pool;
+mod request;
+mod setup;
+mod statements;
 
 pub use millpond_core::net::Credentials;
+pub use millpond_core::sql::{Isolation, TransactionOptions};
+pub use millpond_core::{
+    BoxError, BoxFuture, ErrorKind, Health, Holder, Limit, Names, Reset, Settings, Stats,
+    Validation, stats,
+};
+pub use mysql_async::{self, Row};
 
 pub use self::connect::Target;
+pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
+pub use self::request::Done;
 
 /// An error from the pool or from its driver.
 pub type Error = millpond_core::Error<mysql_async::Error>;

@@ -1,11 +1,25 @@
 //! A Millpond connection pool for PostgreSQL.
 
-#[expect(dead_code, reason = "the pool that dials is not here yet")]
 mod connect;
+mod driver;
+mod fault;
+mod identity;
+mod link;
+mod pool;
+mod pooler;
+mod request;
+mod statements;
 
 pub use millpond_core::net::Credentials;
+pub use millpond_core::sql::{Isolation, TransactionOptions};
+pub use millpond_core::{
+    BoxError, BoxFuture, ErrorKind, Health, Holder, Limit, Names, Reset, Settings, Stats,
+    Validation, stats,
+};
+pub use tokio_postgres::{self, Row};
 
 pub use self::connect::{Stream, Target, Transport};
+pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 
 /// An error from the pool or from its driver.
 pub type Error = millpond_core::Error<tokio_postgres::Error>;

@@ -4,6 +4,8 @@
 pub mod classing;
 #[cfg(feature = "net")]
 pub mod net;
+#[cfg(feature = "sql")]
+pub mod sql;
 
 mod backend;
 mod error;

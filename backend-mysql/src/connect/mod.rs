@@ -79,11 +79,6 @@ impl Dialer {
         &self.session_setup
     }
 
-    /// The database that sessions start in.
-    pub(crate) fn database(&self) -> Option<&str> {
-        self.opts.db_name()
-    }
-
     /// How many times its timeout a dial may take.
     pub(crate) fn rounds(&self) -> u32 {
         self.route.rounds()

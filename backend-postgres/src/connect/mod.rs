@@ -45,7 +45,7 @@ pub(crate) struct Dialer {
     login: Login,
     tls: Tls,
     transport: Box<dyn Transport>,
-    behind_pooler: bool,
+    behind_pooler: Option<bool>,
 }
 
 /// A new connection.
@@ -69,10 +69,10 @@ impl Dialer {
     ) -> Result<(Self, Settings), Error> {
         let (mut options, files) = target.into_options(variable)?;
         let settings = options.take_settings()?;
-        let behind_pooler = options.flag(&["pgbouncer"])?.unwrap_or(false);
+        let behind_pooler = options.flag(&["pgbouncer"])?;
         let dialer = Self {
             route: target::take_route(&mut options)?,
-            login: Login::take(&mut options, &files, behind_pooler)?,
+            login: Login::take(&mut options, &files, behind_pooler == Some(true))?,
             tls: Tls::take(&mut options, &files)?,
             transport: Box::new(Tcp::take(&mut options)?),
             behind_pooler,
@@ -89,8 +89,8 @@ impl Dialer {
         self.transport = Box::new(transport);
     }
 
-    /// Whether the URL says `pgbouncer=true`.
-    pub(crate) fn behind_pooler(&self) -> bool {
+    /// What the URL's `pgbouncer` option says, if it has one.
+    pub(crate) fn behind_pooler(&self) -> Option<bool> {
         self.behind_pooler
     }
 
@@ -188,7 +188,7 @@ impl Opener for Dialer {
         // Since version 14 the server says this unasked. A pooler repeats what it once heard.
         if let Some(standby) = connection.parameter("in_hot_standby")
             && let Some(read_only) = connection.parameter("default_transaction_read_only")
-            && !self.behind_pooler
+            && self.behind_pooler != Some(true)
         {
             return Ok(Role {
                 writable: standby == "off" && read_only == "off",

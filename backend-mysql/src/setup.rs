@@ -1,0 +1,143 @@
+//! What a clean session is, and how to get back to one.
+
+use std::time::Duration;
+
+use millpond_core::sql::{Fault, Survey};
+use millpond_core::{ErrorKind, ServerLimits};
+use mysql_async::prelude::{FromValue, Queryable};
+use mysql_async::{Conn, Row, Value};
+
+use crate::Error;
+use crate::fault::{Failure, crossed_reply, failure};
+use crate::job::result_sets;
+use crate::link::nonce;
+use crate::statements::{self, INITIAL_COLUMNS, STANDING_COLUMNS, SURVEY_COLUMNS};
+
+/// A session as it was when dialled.
+pub(crate) struct Baseline {
+    /// The statements that follow each reset.
+    set_up: String,
+    standing: Standing,
+}
+
+#[derive(PartialEq)]
+struct Standing {
+    user: Option<String>,
+    database: Option<String>,
+    role: Option<String>,
+}
+
+/// A session's answers, read one column after another.
+struct Report(std::vec::IntoIter<Value>);
+
+impl Report {
+    /// Runs `first`, and reads the session's survey, standing and initial settings.
+    async fn after(conn: &mut Conn, first: &str) -> Result<Self, Failure> {
+        let nonce = nonce();
+        let echo = statements::echo(nonce);
+        let sql =
+            format!("{first}; {echo}, {SURVEY_COLUMNS}, {STANDING_COLUMNS}, {INITIAL_COLUMNS}");
+        let mut sets = result_sets(conn, &sql).await.map_err(failure)?;
+        let mut report = Self::of(sets.pop().and_then(|mut rows| rows.pop()));
+        if report.next() != Some(nonce) {
+            return Err(crossed_reply(Fault::Local));
+        }
+        Ok(report)
+    }
+
+    fn of(row: Option<Row>) -> Self {
+        Self(row.map(Row::unwrap).unwrap_or_default().into_iter())
+    }
+
+    fn next<T: FromValue>(&mut self) -> Option<T> {
+        T::from_value_opt(self.0.next()?).ok()
+    }
+
+    fn survey(&mut self) -> Survey {
+        let idle = self.next().map(Duration::from_secs);
+        let limits = [self.next(), self.next()].into_iter().flatten();
+        let statements = self.next();
+        let flags: [Option<String>; 3] = [self.next(), self.next(), self.next()];
+        Survey {
+            limits: ServerLimits {
+                idle,
+                connections: limits.filter(|&limit| limit > 0).min(),
+            },
+            statements,
+            // MariaDB 12 answers with words.
+            read_only: flags
+                .iter()
+                .flatten()
+                .any(|flag| flag != "0" && flag != "OFF"),
+        }
+    }
+
+    fn standing(&mut self) -> Standing {
+        Standing {
+            user: self.next(),
+            database: self.next(),
+            role: self.next(),
+        }
+    }
+}
+
+pub(crate) async fn survey(conn: &mut Conn) -> Result<Survey, Failure> {
+    let row = conn.query_first(format!("SELECT {SURVEY_COLUMNS}")).await;
+    Ok(Report::of(row.map_err(failure)?).survey())
+}
+
+impl Baseline {
+    /// Sets a new session up. `from_url` is the URL's part of that.
+    pub(crate) async fn establish(
+        conn: &mut Conn,
+        from_url: &str,
+    ) -> Result<(Self, Survey), Failure> {
+        let mut report = Report::after(conn, &statements::set_up(from_url)).await?;
+        let (survey, standing) = (report.survey(), report.standing());
+        let [sql_mode, time_zone] = [(); 2].map(|()| report.next().unwrap_or(Value::NULL));
+        let database = standing.database.as_deref();
+        let set_up = statements::set_up_again(from_url, [&sql_mode, &time_zone], database);
+        Ok((Self { set_up, standing }, survey))
+    }
+
+    /// Two round trips, and a third if a role has to be undone.
+    pub(crate) async fn restore(&self, conn: &mut Conn) -> Result<Survey, Failure> {
+        if !conn.reset().await.map_err(failure)? {
+            return Err(beyond_repair("the server is too old to reset a session"));
+        }
+        run_driver_setup(conn).await.map_err(failure)?;
+        let mut report = Report::after(conn, &self.set_up).await?;
+        let (survey, mut standing) = (report.survey(), report.standing());
+        if let Some(role) = &self.standing.role
+            && standing.role != self.standing.role
+        {
+            conn.query_drop(statements::set_role(role))
+                .await
+                .map_err(failure)?;
+            standing.role = Some(role.clone());
+        }
+        if standing != self.standing {
+            return Err(beyond_repair(
+                "a borrower changed the user, or chose a database",
+            ));
+        }
+        Ok(survey)
+    }
+}
+
+/// What the driver's options ask for on a new connection, and the driver skips after a reset.
+async fn run_driver_setup(conn: &mut Conn) -> mysql_async::Result<()> {
+    let opts = conn.opts().clone();
+    if let Some(callback) = opts.after_connect() {
+        callback(conn).await?;
+    }
+    // In the driver's own order.
+    for sql in opts.init().iter().rev() {
+        conn.query_drop(sql).await?;
+    }
+    Ok(())
+}
+
+fn beyond_repair(reason: &str) -> Failure {
+    Fault::Refused.because(Error::new(ErrorKind::Unavailable, reason))
+}

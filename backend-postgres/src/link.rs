@@ -1,0 +1,126 @@
+//! A client together with the task that does its I/O.
+
+use std::future::poll_fn;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::{Poll, ready};
+
+use millpond_core::Context;
+use tokio::task::JoinHandle;
+use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage, SimpleQueryRow};
+
+use crate::connect::Connection;
+
+/// An open connection. Dropping it closes the socket.
+pub(crate) struct Link {
+    pub(crate) client: Client,
+    task: Task,
+    signals: Arc<Signals>,
+}
+
+#[derive(Default)]
+struct Signals {
+    /// How often the task has woken, which it does whenever bytes move.
+    wakes: AtomicU64,
+    severed: AtomicBool,
+}
+
+/// Aborts on drop. Left alone, the task would wait for every reply, for ever on a dead network.
+struct Task(Option<JoinHandle<()>>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if let Some(task) = &self.0 {
+            task.abort();
+        }
+    }
+}
+
+impl Link {
+    /// If the connection dies, every other one of `pool` becomes suspect.
+    pub(crate) fn start(client: Client, connection: Connection, pool: Option<Context>) -> Self {
+        let signals = Arc::<Signals>::default();
+        let task = tokio::spawn(drive(connection, Arc::clone(&signals), pool));
+        Self {
+            client,
+            task: Task(Some(task)),
+            signals,
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.client.is_closed() || self.signals.severed.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn traffic(&self) -> u64 {
+        self.signals.wakes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn sever(&self) {
+        self.signals.severed.store(true, Ordering::Release);
+        if let Some(task) = &self.task.0 {
+            task.abort();
+        }
+    }
+
+    /// The rows of a simple query.
+    pub(crate) async fn rows(&self, sql: &str) -> Result<Vec<Text>, tokio_postgres::Error> {
+        let messages = self.client.simple_query(sql).await?;
+        let rows = messages.into_iter().filter_map(|message| match message {
+            SimpleQueryMessage::Row(row) => Some(Text(row)),
+            _ => None,
+        });
+        Ok(rows.collect())
+    }
+
+    /// The task says goodbye once the client is gone.
+    pub(crate) async fn close(self) {
+        let Self {
+            client, mut task, ..
+        } = self;
+        drop(client);
+        if let Some(task) = &mut task.0 {
+            let _ = task.await;
+        }
+    }
+
+    /// The client, whose task now runs until it is dropped.
+    pub(crate) fn detach(mut self) -> Client {
+        self.task.0 = None;
+        self.client
+    }
+}
+
+/// A row of a simple query.
+pub(crate) struct Text(SimpleQueryRow);
+
+impl Text {
+    pub(crate) fn text(&self, column: usize) -> Option<&str> {
+        self.0.try_get(column).ok()?
+    }
+
+    pub(crate) fn get<T: FromStr>(&self, column: usize) -> Option<T> {
+        self.text(column)?.parse().ok()
+    }
+}
+
+async fn drive(mut connection: Connection, signals: Arc<Signals>, pool: Option<Context>) {
+    let failure = poll_fn(|context| {
+        signals.wakes.fetch_add(1, Ordering::Relaxed);
+        while !signals.severed.load(Ordering::Acquire) {
+            match ready!(connection.poll_message(context)) {
+                Some(Ok(AsyncMessage::Notice(notice))) => tracing::debug!(%notice, "server notice"),
+                Some(Ok(_)) => {}
+                Some(Err(error)) => return Poll::Ready(Some(error)),
+                None => break,
+            }
+        }
+        Poll::Ready(None)
+    });
+    if let (Some(error), Some(pool)) = (failure.await, pool) {
+        let error = crate::Error::from(error);
+        tracing::debug!(pool = pool.config().name, %error, "a connection has died");
+        pool.suspect_all();
+    }
+}

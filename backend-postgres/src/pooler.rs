@@ -1,0 +1,172 @@
+//! Life behind a transaction pooler, where each transaction may get another session.
+//!
+//! The driver numbers its statements by process, so a named one that stays on a shared session could
+//! be run in place of another process's. Nothing named is therefore left there.
+
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use millpond_core::sql::Fault;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
+use tokio_postgres::types::Type;
+use tokio_postgres::{CancelToken, Column};
+
+use crate::fault::{Failure, failure};
+use crate::link::Link;
+use crate::statements::pooled::{self, Hold};
+
+/// What one connection through a pooler has to remember.
+#[derive(Default)]
+pub(crate) struct Pooler {
+    /// The driver prepares these once to look up custom types, and expects them to stay. They are
+    /// put on the session for the length of each prepare: each is a name and its `PREPARE`.
+    type_lookups: Mutex<Vec<(String, String)>>,
+}
+
+/// Cuts a connection whose prepare was dropped half way, so that the pooler drops its session.
+struct Unfinished<'a>(&'a Link);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.sever();
+    }
+}
+
+impl Pooler {
+    /// Learns a statement's parameter types, by preparing and closing it on one session.
+    pub(crate) async fn learn_types(
+        &self,
+        link: &Link,
+        sql: &str,
+        maybe_in_transaction: bool,
+    ) -> Result<Arc<[Type]>, Failure> {
+        let unfinished = Unfinished(link);
+        let learned = match take_hold(link, maybe_in_transaction).await {
+            Ok(hold) => self.prepare_and_close(link, sql, hold).await?,
+            Err(error) => Err(error),
+        };
+        std::mem::forget(unfinished);
+        learned.map_err(failure)
+    }
+
+    /// The outer error leaves the session in an unknown state; the inner one is the statement's.
+    async fn prepare_and_close(
+        &self,
+        link: &Link,
+        sql: &str,
+        hold: Hold,
+    ) -> Result<Result<Arc<[Type]>, tokio_postgres::Error>, Failure> {
+        let broken = |error| Fault::Lost.because(error);
+        let mut lookups = self.type_lookups.lock().clone();
+        if !lookups.is_empty() {
+            let prepares: Vec<_> = lookups.iter().map(|(_, sql)| sql.as_str()).collect();
+            let restore = prepares.join("; ");
+            link.client.batch_execute(&restore).await.map_err(broken)?;
+        }
+        let learned = link.client.prepare(sql).await.map(|statement| {
+            let columns = statement.columns().iter().map(Column::type_);
+            let mut types = statement.params().iter().chain(columns);
+            let custom = types.any(|used| Type::from_oid(used.oid()).is_none());
+            (Arc::from(statement.params()), custom)
+        });
+        match learned {
+            Ok((_, true)) => {
+                let new = link.rows(pooled::TYPE_LOOKUPS).await.map_err(broken)?;
+                lookups.extend(new.iter().filter_map(|row| row.get(0).zip(row.get(1))));
+                self.type_lookups.lock().clone_from(&lookups);
+            }
+            // Another client has left a statement of the same name on this session.
+            Err(error) if error.code() == Some(&SqlState::DUPLICATE_PSTATEMENT) => {
+                return Err(broken(error));
+            }
+            _ => {}
+        }
+        // One message, so that the pooler cannot move on in between.
+        let mut undo = vec![hold.undo.to_owned()];
+        undo.extend(lookups.iter().map(|(name, _)| pooled::deallocate(name)));
+        let undo = undo.join("; ");
+        link.client.batch_execute(&undo).await.map_err(broken)?;
+        Ok(learned.map(|(types, _)| types))
+    }
+}
+
+async fn take_hold(link: &Link, maybe_in_transaction: bool) -> Result<Hold, tokio_postgres::Error> {
+    if maybe_in_transaction {
+        match link.client.batch_execute(pooled::BY_SAVEPOINT.take).await {
+            Err(error) if error.code() == Some(&SqlState::NO_ACTIVE_SQL_TRANSACTION) => {}
+            taken => return taken.map(|()| pooled::BY_SAVEPOINT),
+        }
+    }
+    let taken = link.client.batch_execute(pooled::BY_TRANSACTION.take).await;
+    taken.map(|()| pooled::BY_TRANSACTION)
+}
+
+/// The process id that the handshake announced. A pooler makes one up.
+///
+/// The driver has no getter for it, but writes it into a cancel request, which goes nowhere here.
+pub(crate) fn announced_pid(token: &CancelToken) -> Option<i32> {
+    let mut written = Vec::new();
+    let cancel = token.cancel_query_raw(Recorder(&mut written), NoEncryption);
+    cancel.now_or_never()?.ok()?;
+    let pid_and_key = written.last_chunk::<8>()?;
+    Some(i32::from_be_bytes(*pid_and_key.first_chunk()?))
+}
+
+/// Agrees to TLS if asked, and keeps what is written.
+struct Recorder<'a>(&'a mut Vec<u8>);
+
+struct NoEncryption;
+
+impl<'a> TlsConnect<Recorder<'a>> for NoEncryption {
+    type Stream = Recorder<'a>;
+    type Error = Infallible;
+    type Future = Ready<Result<Recorder<'a>, Infallible>>;
+
+    fn connect(self, stream: Recorder<'a>) -> Self::Future {
+        ready(Ok(stream))
+    }
+}
+
+impl TlsStream for Recorder<'_> {
+    fn channel_binding(&self) -> ChannelBinding {
+        ChannelBinding::none()
+    }
+}
+
+impl AsyncRead for Recorder<'_> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        buffer.put_slice(b"S");
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Recorder<'_> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.0.extend_from_slice(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

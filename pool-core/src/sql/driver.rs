@@ -1,0 +1,232 @@
+//! What managed calls need from a driver: I/O and facts, but no decisions.
+
+use std::future::{Future, ready};
+use std::time::Duration;
+
+use super::{Failure, TransactionOptions};
+use crate::classing::{Dialect, Verdict};
+use crate::{Context, Error, ServerLimits};
+
+/// The result of one exchange with the server.
+pub type Reply<T, D> = Result<T, Failure<<D as Driver>::Error>>;
+
+/// A driver for a SQL server.
+///
+/// Any future here may be dropped at any time. The next use of that connection is then
+/// [`ping`](Self::ping) or [`close`](Self::close).
+///
+/// A PostgreSQL driver must pipeline: [`command`](Self::command) and [`Request::send`] queue their
+/// request when first polled, and it is carried out in that order even if the future is dropped.
+pub trait Driver: Sized + Send + Sync + 'static {
+    /// An open connection. The pool runs one managed call on it at a time.
+    type Connection: Send + Sync + 'static;
+    /// A handle on a prepared statement. Once the last clone is dropped, the statement is freed on
+    /// the server, at the latest before the next request.
+    type Statement: Clone + Send + Sync + 'static;
+    /// Enough to find one session again from outside, and never another in its place.
+    type Identity: Clone + Send + Sync + 'static;
+    /// The driver's error.
+    type Error: std::error::Error + Send + Sync + 'static;
+
+    /// The server's family, which picks the rules and the defaults.
+    const DIALECT: Dialect;
+
+    /// Opens a connection. See [`Backend::dial`](crate::Backend::dial).
+    fn dial(
+        &self,
+        context: &Context,
+    ) -> impl Future<Output = Result<Dialed<Self>, Error<Self::Error>>> + Send;
+
+    /// See [`Backend::dial_rounds`](crate::Backend::dial_rounds).
+    fn dial_rounds(&self) -> u32 {
+        1
+    }
+
+    /// Whether the connection is known to be unusable. It does no I/O.
+    fn is_closed(connection: &Self::Connection) -> bool;
+
+    /// Whether raw access has dropped a call whose reply can no longer be told from the next one.
+    /// The statement may still be running.
+    fn is_out_of_step(_connection: &Self::Connection) -> bool {
+        false
+    }
+
+    /// Makes every later request fail unsent, raw ones too.
+    fn sever(connection: &Self::Connection);
+
+    /// The borrower no longer holds what [`Lease::peek`](super::Lease::peek) gave it.
+    fn end_peek(_connection: &mut Self::Connection) {}
+
+    /// A number that grows while bytes move, for a driver that moves them in a task of its own.
+    fn traffic(_connection: &Self::Connection) -> u64 {
+        0
+    }
+
+    /// Waits for the end of any call that was dropped, and then for a reply of its own.
+    fn ping(connection: &Self::Connection) -> impl Future<Output = Reply<(), Self>> + Send;
+
+    /// Reads the session's limits and whether it can write.
+    fn survey(
+        connection: &mut Self::Connection,
+    ) -> impl Future<Output = Reply<Survey, Self>> + Send;
+
+    /// Makes the session as it was when dialled, and proves that replies match their requests. On
+    /// MySQL that ends every prepared statement; on PostgreSQL it must keep them.
+    fn reset(
+        &self,
+        connection: &mut Self::Connection,
+    ) -> impl Future<Output = Reply<Survey, Self>> + Send;
+
+    /// Prepares a statement, without ending a transaction that may be open.
+    fn prepare(
+        connection: &Self::Connection,
+        sql: &str,
+        maybe_in_transaction: bool,
+    ) -> impl Future<Output = Reply<Self::Statement, Self>> + Send;
+
+    /// Whether a statement prepared from `sql` would mean the same tomorrow.
+    fn keeps_its_meaning(_sql: &str) -> bool {
+        true
+    }
+
+    /// Carries out one of the pool's own commands, in one round trip.
+    fn command(
+        connection: &Self::Connection,
+        command: Command,
+    ) -> impl Future<Output = Reply<(), Self>> + Send;
+
+    /// Asks whether the transaction's work still stands. On PostgreSQL that is so unless a
+    /// transaction has failed, and on MySQL only while one is open.
+    fn transaction_stands(
+        connection: &Self::Connection,
+    ) -> impl Future<Output = Reply<bool, Self>> + Send;
+
+    /// What the reply to the last request, which succeeded, said about the session.
+    fn aftermath(_connection: &Self::Connection, verdict: Verdict) -> Aftermath {
+        Aftermath {
+            left_traces: verdict.may_generate_id(),
+            left_transaction: false,
+        }
+    }
+
+    /// Stops a session's statement without logging in. `false` if the protocol has no such request
+    /// or it could not be delivered.
+    fn cancel(
+        &self,
+        _session: &Self::Identity,
+        _timeout: Duration,
+    ) -> impl Future<Output = bool> + Send {
+        ready(false)
+    }
+
+    /// Whether one [`visit`](Self::visit) can serve both sessions.
+    fn same_server(a: &Self::Identity, b: &Self::Identity) -> bool;
+
+    /// Runs errands over one short-lived connection to the sessions' server, and reports on each
+    /// session in order. There is at least one errand.
+    fn visit(
+        &self,
+        errands: &[(Errand, Self::Identity)],
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Vec<Activity>, Error<Self::Error>>> + Send;
+
+    /// Says goodbye on a connection that has nothing outstanding. Any other is simply dropped,
+    /// which must free its socket and its tasks.
+    fn close(connection: Self::Connection) -> impl Future<Output = ()> + Send;
+}
+
+/// One managed call: its SQL, its parameters and the shape of its result.
+pub trait Request<D: Driver>: Send + Sync {
+    /// What the caller gets.
+    type Output: Send;
+
+    /// The caller's SQL.
+    fn sql(&self) -> &str;
+
+    /// Whether it runs as a prepared statement rather than as text.
+    fn is_prepared(&self) -> bool;
+
+    /// Sends it and reads the whole reply. `statement` is given if it [is
+    /// prepared](Self::is_prepared). It may be called again after a failure.
+    fn send(
+        &self,
+        connection: &D::Connection,
+        statement: Option<&D::Statement>,
+    ) -> impl Future<Output = Reply<Self::Output, D>> + Send;
+}
+
+/// A new connection, and what was learned while opening it.
+pub struct Dialed<D: Driver> {
+    /// The connection.
+    pub connection: D::Connection,
+    /// How to find its session.
+    pub identity: D::Identity,
+    /// The session before any hook has run.
+    pub survey: Survey,
+    /// How long the server took to answer that.
+    pub round_trip: Duration,
+    /// Whether a transaction pooler stands between it and the server.
+    pub behind_pooler: bool,
+    /// Whether a writable server was wanted, and only a read-only one answered.
+    pub stand_in: bool,
+}
+
+/// A session's limits, and whether it can write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Survey {
+    /// What the core has to respect.
+    pub limits: ServerLimits,
+    /// How many prepared statements the server allows, over all its sessions.
+    pub statements: Option<usize>,
+    /// Whether writes are refused.
+    pub read_only: bool,
+}
+
+/// What a successful reply said about the session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aftermath {
+    /// A later statement could read a generated id or a warning from this one.
+    pub left_traces: bool,
+    /// The session is known to be outside any transaction.
+    pub left_transaction: bool,
+}
+
+/// A statement of the pool's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Opens a transaction.
+    Begin {
+        /// Its isolation level and access mode.
+        options: TransactionOptions,
+        /// Whether to do as [`Forget`](Self::Forget) does first.
+        forget: bool,
+    },
+    /// Commits.
+    Commit,
+    /// Rolls back.
+    Rollback,
+    /// Clears the traces that plain statements leave: generated ids, warnings and row counts.
+    Forget,
+}
+
+/// What to do about a session on a [visit](Driver::visit).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    /// Only see what it is doing.
+    Look,
+    /// End it, if it is beyond doubt the same session.
+    End,
+}
+
+/// What a server says about a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It is at work on a statement.
+    Running,
+    /// It is waiting for its client.
+    Idle,
+    /// It no longer exists.
+    Gone,
+    /// This server cannot say.
+    Unknown,
+}

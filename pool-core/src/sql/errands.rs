@@ -1,0 +1,166 @@
+//! Cancels and inquiries, over the pool's one spare connection.
+//!
+//! Errands that wait together share a visit, so a whole pool of stalled calls costs few dials. They
+//! run as tasks of their own, because a handshake cut short counts against the client on MySQL.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::backend::Shared;
+use super::{Activity, Driver, Errand, Session};
+use crate::Context;
+
+/// The least time between two visits that only look.
+const LOOK_PACE: Duration = Duration::from_millis(400);
+
+/// The errands that no visit has taken up yet.
+pub(super) struct Errands<I> {
+    queue: Mutex<Queue<I>>,
+    looking: tokio::sync::Mutex<()>,
+}
+
+struct Queue<I> {
+    waiting: BTreeMap<u64, Waiting<I>>,
+    last_ticket: u64,
+}
+
+type Waiting<I> = ((Errand, I), oneshot::Sender<Activity>);
+
+impl<I> Default for Errands<I> {
+    fn default() -> Self {
+        let queue = Queue {
+            waiting: BTreeMap::new(),
+            last_ticket: 0,
+        };
+        Self {
+            queue: Mutex::new(queue),
+            looking: tokio::sync::Mutex::default(),
+        }
+    }
+}
+
+/// Runs errands about one session, and may outlive it.
+pub(super) struct Runner<D: Driver> {
+    shared: Arc<Shared<D>>,
+    context: Context,
+    identity: D::Identity,
+}
+
+/// A place in the queue, given up on drop.
+struct Ticket<D: Driver> {
+    shared: Arc<Shared<D>>,
+    number: u64,
+}
+
+impl<D: Driver> Runner<D> {
+    pub(super) fn of(session: &Session<D>) -> Self {
+        Self {
+            shared: Arc::clone(&session.shared),
+            context: session.context.clone(),
+            identity: session.identity.clone(),
+        }
+    }
+
+    /// Stops the session's statement in the background, by ending the session if need be.
+    pub(super) fn cancel(self) -> JoinHandle<()> {
+        tokio::spawn(async move {
+            let limit = self.context.config().connect_timeout;
+            let cancel = async {
+                let _spare = self.context.spare().await;
+                self.shared.driver.cancel(&self.identity, limit).await
+            };
+            if timeout(limit, cancel).await != Ok(true) {
+                self.run(Errand::End).await;
+            }
+        })
+    }
+
+    /// Runs an errand on a visit that has not begun yet. It goes on if this future is dropped.
+    pub(super) async fn run(self, errand: Errand) -> Activity {
+        let (answer, answered) = oneshot::channel();
+        let number = {
+            let mut queue = self.shared.errands.queue.lock();
+            queue.last_ticket += 1;
+            let number = queue.last_ticket;
+            queue
+                .waiting
+                .insert(number, ((errand, self.identity), answer));
+            number
+        };
+        let ticket = Ticket {
+            shared: self.shared,
+            number,
+        };
+        // One `connect_timeout` to wait for the spare connection, and one to use it.
+        let limit = 2 * self.context.config().connect_timeout + LOOK_PACE;
+        tokio::spawn(timeout(limit, ticket.serve(errand, self.context)));
+        answered.await.unwrap_or(Activity::Unknown)
+    }
+}
+
+impl<D: Driver> Ticket<D> {
+    async fn serve(self, errand: Errand, context: Context) {
+        if errand == Errand::End {
+            self.visit(&context).await;
+        } else {
+            let _turn = self.shared.errands.looking.lock().await;
+            if self.visit(&context).await {
+                sleep(LOOK_PACE).await;
+            }
+        }
+    }
+
+    /// Visits the server for this errand and all like it. `false` if there was no need.
+    async fn visit(&self, context: &Context) -> bool {
+        let _spare = context.spare().await;
+        let (errands, answers): (Vec<_>, Vec<_>) = self.take_batch().into_iter().unzip();
+        if errands.is_empty() {
+            return false;
+        }
+        let limit = context.config().connect_timeout;
+        match timeout(limit, self.shared.driver.visit(&errands, limit)).await {
+            Ok(Ok(activities)) => {
+                for (answer, activity) in answers.into_iter().zip(activities) {
+                    let _ = answer.send(activity);
+                }
+            }
+            Ok(Err(error)) => tracing::debug!(%error, "could not ask the server about a session"),
+            Err(_) => tracing::debug!("the server did not answer when asked about a session"),
+        }
+        true
+    }
+
+    fn take_batch(&self) -> Vec<Waiting<D::Identity>> {
+        let mut queue = self.shared.errands.queue.lock();
+        let ours = match queue.waiting.get(&self.number) {
+            Some(((Errand::Look, _), answer)) if answer.is_closed() => return Vec::new(),
+            Some(((_, identity), _)) => identity.clone(),
+            None => return Vec::new(),
+        };
+        queue
+            .waiting
+            .extract_if(.., |_, ((_, other), _)| D::same_server(&ours, other))
+            .map(|(_, waiting)| waiting)
+            .collect()
+    }
+}
+
+impl<D: Driver> Drop for Ticket<D> {
+    fn drop(&mut self) {
+        let unserved = self
+            .shared
+            .errands
+            .queue
+            .lock()
+            .waiting
+            .remove(&self.number);
+        // Dropping it wakes its caller, so that waits until the lock is free.
+        drop(unserved);
+    }
+}

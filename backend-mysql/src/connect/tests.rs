@@ -15,7 +15,7 @@ fn summary(target: impl Into<Target>) -> String {
         hosts.join(","),
         dialer.opts.user().unwrap_or("-"),
         dialer.opts.pass().unwrap_or("-"),
-        dialer.database().unwrap_or("-"),
+        dialer.opts.db_name().unwrap_or("-"),
         dialer.tls.mode,
         dialer.session_setup(),
     )

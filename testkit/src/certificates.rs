@@ -8,6 +8,9 @@ use rcgen::{
     IsCa, KeyIdMethod, KeyPair, RevokedCertParams, SerialNumber, date_time_ymd,
 };
 use tempfile::TempDir;
+use x509_cert::der::pem::LineEnding;
+use x509_cert::der::{DecodePem, EncodePem};
+use x509_cert::{Certificate, Version};
 
 use crate::{Kind, Server, ServerBuilder};
 
@@ -25,6 +28,20 @@ pub struct Identity {
     pub certificate: String,
     /// The private key.
     pub key: String,
+}
+
+impl Identity {
+    /// The same in X.509 version 1, which `openssl x509 -req` long made. It spoils the signature.
+    #[must_use]
+    pub fn as_version_1(&self) -> Self {
+        let mut parsed = Certificate::from_pem(&self.certificate).expect("parse a certificate");
+        parsed.tbs_certificate.version = Version::V1;
+        parsed.tbs_certificate.extensions = None;
+        Self {
+            certificate: parsed.to_pem(LineEnding::LF).expect("write a certificate"),
+            key: self.key.clone(),
+        }
+    }
 }
 
 /// The serial number of every certificate that is not an authority's.

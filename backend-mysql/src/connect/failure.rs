@@ -49,3 +49,10 @@ pub(super) fn dial_error(error: MysqlError) -> Error {
 pub(super) fn may_depend_on_tls(error: &MysqlError) -> bool {
     matches!(error, MysqlError::Server(error) if [ACCESS_DENIED, TLS_REQUIRED].contains(&error.code))
 }
+
+pub(super) fn is_tls_missing(error: &MysqlError) -> bool {
+    matches!(
+        error,
+        MysqlError::Driver(DriverError::NoClientSslFlagFromServer)
+    )
+}

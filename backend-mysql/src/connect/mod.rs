@@ -11,10 +11,12 @@ mod tls;
 use std::fmt;
 use std::time::Duration;
 
-use millpond_core::net::{Credentials, Endpoint, Opener, Provider, Reached, Role, Route};
+use millpond_core::net::{
+    Credentials, Endpoint, Opener, Provider, Reached, Role, Route, join_errors,
+};
 use millpond_core::{Error, Settings};
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
+use mysql_async::{Conn, Opts, OptsBuilder};
 
 use self::failure::dial_error;
 pub use self::target::Target;
@@ -135,11 +137,13 @@ impl Opener for Dialer {
         }
         let ssl = self.tls.ssl_opts(endpoint).await?;
         match handshake::connect(opts.clone().ssl_opts(ssl).into()).await {
-            Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
-                if self.tls.is_optional() =>
-            {
+            Err(refusal) if self.tls.may_go_without(&refusal) => {
                 let opened = handshake::connect(opts.into()).await;
-                (opened.inspect(|_| self.tls.note_lacking(endpoint))).map_err(dial_error)
+                let opened = opened.inspect(|_| self.tls.note_lacking(endpoint));
+                opened.map_err(|error| match failure::is_tls_missing(&refusal) {
+                    true => dial_error(error),
+                    false => join_errors(vec![dial_error(refusal), dial_error(error)]),
+                })
             }
             opened => opened.map_err(dial_error),
         }

@@ -66,6 +66,7 @@ fn every_spelling_of_a_tls_mode_is_understood() {
         ("require_ssl=true&verify_ca=false", "Required"),
         ("sslaccept=accept_invalid_certs", "Required"),
         ("ssl-ca=ca.pem", "VerifyCa"),
+        ("useSSL=true&serverSslCert=ca.pem", "VerifyCa"),
         ("sslMode=VERIFY_CA&ssl_ca=ca.pem", "VerifyCa"),
         ("require_ssl=true&verify_identity=false", "VerifyCa"),
         ("ssl-mode=verify-identity", "VerifyIdentity"),

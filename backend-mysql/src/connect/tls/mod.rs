@@ -7,13 +7,14 @@ mod driver;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use millpond_core::Error;
 use millpond_core::net::{Endpoint, Entry, Host, Options, invalid};
+use millpond_core::{Error, ErrorKind};
 use mysql_async::{Opts, SslOpts};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub(super) use self::driver::failure;
+use super::failure::is_tls_missing;
 
 /// How long a server that had no TLS is not asked for it. The driver cannot go on unencrypted once
 /// it has asked, so asking costs a second connection.
@@ -85,7 +86,7 @@ impl Tls {
         };
 
         let has_roots = authority.is_some() || !given.root_certs().is_empty();
-        let named = take_mode(options)?;
+        let named = take_mode(options, has_roots)?;
         if named == Some(Mode::VerifyCa) && !has_roots {
             return Err(invalid(
                 "ssl-mode=VERIFY_CA needs `ssl-ca`, the file of the authority's certificate",
@@ -137,8 +138,18 @@ impl Tls {
         driver::load(self).await
     }
 
-    pub(super) fn is_optional(&self) -> bool {
-        self.mode == Mode::Preferred
+    /// Whether to try again unencrypted. That includes a server whose TLS is too old for rustls, but
+    /// not a client certificate that was turned down.
+    pub(super) fn may_go_without(&self, error: &mysql_async::Error) -> bool {
+        if self.mode != Mode::Preferred {
+            return false;
+        }
+        let is_unusable = matches!(failure(error), Some((ErrorKind::Rejected, _)));
+        if is_unusable && self.identity.is_none() {
+            tracing::warn!(%error, "the TLS handshake failed, so the connection is not encrypted");
+            return true;
+        }
+        is_tls_missing(error)
     }
 
     pub(super) fn was_lacking(&self, endpoint: &Endpoint) -> bool {
@@ -158,7 +169,7 @@ impl Tls {
 }
 
 /// Where several tools' spellings meet in one URL, the strictest wins.
-fn take_mode(options: &mut Options) -> Result<Option<Mode>, Error> {
+fn take_mode(options: &mut Options, has_roots: bool) -> Result<Option<Mode>, Error> {
     let mut mode = options.choice(&["ssl-mode"], MODES)?;
     for key in ["ssl", "tls"] {
         mode = mode.max(options.take(&[key]).as_ref().map(switch).transpose()?);
@@ -168,8 +179,13 @@ fn take_mode(options: &mut Options) -> Result<Option<Mode>, Error> {
         ("accept_invalid_certs", Mode::Required),
     ];
     mode = mode.max(options.choice(&["sslaccept"], &accepted)?);
+    let switched_on = if has_roots {
+        Mode::VerifyCa
+    } else {
+        Mode::Required
+    };
     let flags = [
-        ("useSSL", Mode::Required, Some(Mode::Disabled)),
+        ("useSSL", switched_on, Some(Mode::Disabled)),
         ("verifyServerCertificate", Mode::VerifyIdentity, None),
         ("ssl_verify_cert", Mode::VerifyCa, None),
         ("ssl_verify_identity", Mode::VerifyIdentity, None),

@@ -38,6 +38,7 @@ pub(crate) struct Slot {
 
 impl Handle {
     /// Runs a read on this thread. It does not read the clock, which would cost 1% of a point read.
+    #[inline]
     pub(crate) fn read_blocking<T>(&mut self, read: impl FnOnce(&mut Session) -> T) -> T {
         let mut session = self.slot.session.lock();
         let result = read(&mut session);
@@ -110,6 +111,7 @@ impl Backend for Sqlite {
         let _ = handle.run(close).await;
     }
 
+    #[inline]
     fn inspect(&self, handle: &mut Handle) -> Inspection {
         handle.inspection.take().unwrap_or_else(|| {
             // A session that is locked is in a batch, which cleans up after itself.

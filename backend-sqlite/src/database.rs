@@ -159,6 +159,7 @@ impl Database {
     }
 
     /// Waits for a turn at a database in memory. A file needs none.
+    #[inline]
     pub(crate) fn turn<'a, T>(
         &'a self,
         mut wait: Duration,

@@ -142,6 +142,7 @@ impl Guard {
         connection.progress_handler(0, None::<fn() -> bool>)
     }
 
+    #[inline]
     pub(crate) fn is_intact(&self) -> bool {
         Arc::strong_count(&self.hooks) == 1 + Self::HOOKS
     }

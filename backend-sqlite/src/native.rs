@@ -73,10 +73,12 @@ impl Native {
         Ok(native)
     }
 
+    #[inline]
     pub(crate) fn connection(&self) -> &Connection {
         &self.connection
     }
 
+    #[inline]
     pub(crate) fn guard(&self) -> &Arc<Guard> {
         &self.guard
     }
@@ -99,6 +101,7 @@ impl Native {
         &mut self.connection
     }
 
+    #[inline]
     pub(crate) fn run(&mut self, control: Control) -> rusqlite::Result<()> {
         let statement = self.statement(control)?.as_ptr();
         // SAFETY: the statement is live, and `&mut self` excludes any other use of the connection.
@@ -110,6 +113,7 @@ impl Native {
     }
 
     /// Forgets the last caller's rowid, and puts back any callback that it replaced.
+    #[inline]
     pub(crate) fn forget_last_caller(&mut self) {
         // SAFETY: the handle is open.
         unsafe { ffi::sqlite3_set_last_insert_rowid(self.handle(), 0) };
@@ -117,6 +121,7 @@ impl Native {
     }
 
     /// Whether it was changed in a way that no statement shows, as by `set_db_config`.
+    #[inline]
     pub(crate) fn was_reconfigured(&self) -> bool {
         let canary = self.statements[Control::Canary as usize];
         // SAFETY: the statement is live.
@@ -125,6 +130,7 @@ impl Native {
     }
 
     /// Whether a transaction is open, or a leaked statement holds a lock.
+    #[inline]
     pub(crate) fn is_engaged(&self) -> bool {
         // SAFETY: the handle is open, and a null name stands for every schema.
         let state = unsafe { ffi::sqlite3_txn_state(self.handle(), ptr::null()) };
@@ -142,6 +148,7 @@ impl Native {
 
     /// rusqlite's own `rollback_hook` will not do: 0.44 frees the closure and then calls it, if the
     /// connection is closed inside a transaction.
+    #[inline]
     fn wire(&mut self) {
         unsafe extern "C" fn on_busy(guard: *mut c_void, tries: c_int) -> c_int {
             // SAFETY: `Native` keeps the guard alive until it has removed this callback.
@@ -161,10 +168,16 @@ impl Native {
         self.wired = true;
     }
 
+    #[inline]
     fn statement(&mut self, control: Control) -> rusqlite::Result<NonNull<ffi::sqlite3_stmt>> {
-        if let Some(statement) = self.statements[control as usize] {
-            return Ok(statement);
+        match self.statements[control as usize] {
+            Some(statement) => Ok(statement),
+            None => self.prepare(control),
         }
+    }
+
+    #[cold]
+    fn prepare(&mut self, control: Control) -> rusqlite::Result<NonNull<ffi::sqlite3_stmt>> {
         let sql = CString::new(control.sql())?;
         let (handle, mut statement) = (self.handle(), ptr::null_mut());
         // SAFETY: the handle is open, the text ends in NUL, and the tail may be null.
@@ -176,15 +189,22 @@ impl Native {
         NonNull::new(statement).ok_or(rusqlite::Error::InvalidQuery)
     }
 
+    #[inline]
     fn check(&self, code: c_int) -> rusqlite::Result<()> {
-        if code == ffi::SQLITE_OK {
-            return Ok(());
+        match code {
+            ffi::SQLITE_OK => Ok(()),
+            _ => Err(self.last_error(code)),
         }
-        // SAFETY: the handle is open. The text is never null, and is copied before the next call.
-        let message = unsafe { CStr::from_ptr(ffi::sqlite3_errmsg(self.handle())) };
-        Err(failure(code, &message.to_string_lossy()))
     }
 
+    #[cold]
+    fn last_error(&self, code: c_int) -> rusqlite::Error {
+        // SAFETY: the handle is open. The text is never null, and is copied before the next call.
+        let message = unsafe { CStr::from_ptr(ffi::sqlite3_errmsg(self.handle())) };
+        failure(code, &message.to_string_lossy())
+    }
+
+    #[inline]
     fn handle(&self) -> *mut ffi::sqlite3 {
         // SAFETY: no caller closes the handle or keeps it.
         unsafe { self.connection.handle() }

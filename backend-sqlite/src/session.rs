@@ -39,10 +39,12 @@ impl Session {
         })
     }
 
+    #[inline]
     pub(crate) fn is_clean(&self) -> bool {
         !self.dirty && self.opened.is_some()
     }
 
+    #[inline]
     pub(crate) fn condition(&self) -> Condition {
         match self.is_clean() {
             true => Condition::Clean,
@@ -66,6 +68,7 @@ impl Session {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn make_clean(&mut self) -> Result<()> {
         if self.is_clean() {
             Ok(())
@@ -236,6 +239,7 @@ impl Drop for Session {
 }
 
 /// Runs a closure of `read` or `write` inside the transaction that is open.
+#[inline]
 pub(crate) fn run_closure<T>(
     native: &mut Native,
     terms: Terms,
@@ -249,6 +253,7 @@ pub(crate) fn run_closure<T>(
 
 /// Passes on a closure's own result, unless the pool knows better. A closure may have ignored the
 /// error of a statement that the pool stopped, and SQLite's words for it would not say why.
+#[inline]
 pub(crate) fn judge<T, E>(
     database: &Database,
     outcome: thread::Result<Result<T, E>>,

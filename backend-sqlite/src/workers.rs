@@ -160,9 +160,10 @@ impl Shared {
                 self.unlock_and_summon(state);
                 let began = Instant::now();
                 run(job);
-                let took = began.elapsed().min(4 * TINY);
+                // Capped, because a tiny job that lost its core looks long.
+                let took = began.elapsed().min(2 * TINY);
                 state = self.state.lock();
-                state.typical = (7 * state.typical + took) / 8;
+                state.typical = (31 * state.typical + took) / 32;
                 state.running -= 1;
                 state.quick -= usize::from(state.epoch == epoch);
                 // One core is left for the caller whose next job this thread would wait for.

@@ -69,6 +69,7 @@ pub fn run(bench: &mut Bench) {
         bench.case(name, ROUND, |case| {
             // With more than one connection, the peers' writers would sleep on each other's locks.
             let size = if matches!(call, Call::Write) { 1 } else { SIZE };
+            // Four is deadpool's default size on two cores.
             case.contender("millpond", on_tasks::<Millpond>(runtime, SIZE, load))
                 .contender("deadpool-sqlite", on_tasks::<Deadpool>(runtime, size, load))
                 .contender(
@@ -99,14 +100,27 @@ fn blocking(runtime: &Runtime, case: &mut Case<'_>) {
         let connection = Connection::open(path).unwrap();
         move |id| select(&connection, POINT, id).unwrap()
     });
+    // What `read` promises: one snapshot, however many statements the closure runs.
+    let snapshot = on_this_thread(|path| {
+        let connection = Connection::open(path).unwrap();
+        move |id| {
+            let run = |sql| connection.prepare_cached(sql).unwrap().execute([]).unwrap();
+            run("BEGIN");
+            let price = select(&connection, POINT, id).unwrap();
+            run("COMMIT");
+            price
+        }
+    });
     let r2d2 = on_this_thread(|path| {
         let pool = runtime.block_on(<R2d2 as Pool>::open(path, SIZE));
         move |id| select(&pool.get().unwrap(), POINT, id).unwrap()
     });
     case.contender("millpond", ours)
         .contender("rusqlite", bare)
+        .contender("rusqlite, in BEGIN", snapshot)
         .contender("r2d2", r2d2)
         .compare("millpond", &["rusqlite"], Some(0.9))
+        .compare("millpond", &["rusqlite, in BEGIN"], None)
         .compare("millpond", &["r2d2"], None);
 }
 

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::slots::{Holding, State};
 use super::{Action, Machine, SlotId, Span, Time};
@@ -114,9 +113,6 @@ impl<C: Send + 'static, W> Machine<C, W> {
     /// The statistics, less what the shell adds, and the last error.
     pub(crate) fn stats(&self) -> (Stats, Option<Error>) {
         let connections = self.connections();
-        let mut wait_time = self.wait_times.clone();
-        let at_once = self.totals.loans.saturating_sub(wait_time.count());
-        wait_time.record(Duration::ZERO, at_once);
         let outage = self.dialling.outage.as_ref();
         let stats = Stats {
             name: String::new(),
@@ -130,7 +126,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             last_error: None,
             warnings: self.warnings.active.clone(),
             totals: self.totals,
-            wait_time,
+            wait_time: self.wait_times.clone(),
             use_time: self.use_times.clone(),
             connect_time: self.connect_times.clone(),
             transitions: self.slots.transitions().clone(),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::queue::{Grant, Status};
 use super::slots::{Holding, State};
 use super::{
-    Action, Census, Event, Machine, Moment, Patience, Place, Request, Service, SlotId, Span, Time,
-    WaiterId,
+    Action, Caller, Census, Event, Machine, Moment, Patience, Place, Request, Service, SlotId,
+    Span, Time, WaiterId,
 };
 use crate::stats::{CloseReason, Phase};
 use crate::{Condition, Error, Validation};
@@ -17,7 +17,7 @@ const HAND_OVER_ALLOWANCE: Span = Span::millis(1_000);
 
 pub(crate) enum Answer<C> {
     Lent(Loan<C>),
-    /// In line. The caller should `listen`.
+    /// In line. Unless `acquire` took its waker, the caller should `listen`.
     Queued(WaiterId),
     /// As `Queued`, but the caller must first see to an upkeep task.
     Unattended(WaiterId),
@@ -48,15 +48,17 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
+    const ALL_TIMED: u32 = 256;
+
     #[inline]
-    fn weight(&mut self, now: Time) -> u8 {
+    fn weight(&mut self, now: Time) -> u32 {
         if now >= self.window_ends {
             self.window_ends = now + Span::millis(10);
             self.loans = 0;
         }
         self.loans = self.loans.wrapping_add(1);
         match self.loans {
-            ..=256 => 1,
+            ..=Self::ALL_TIMED => 1,
             n if n % 64 == 0 => 64,
             _ => 0,
         }
@@ -64,33 +66,45 @@ impl Sampler {
 }
 
 impl<C: Send + 'static, W> Machine<C, W> {
-    #[inline]
-    pub(crate) fn acquire(&mut self, request: Request) -> Answer<C> {
-        let place = Place {
-            ticket: self.next_ticket,
-            arrived: self.now,
-        };
-        self.next_ticket += 1;
-        if let Some(&slot) = self.idle.back()
-            && self.queue.len() == 0
-            && !self.policy.before_loan
-            && self.is_fit(slot)
-            && self.is_trusted(slot)
-        {
-            self.idle.pop_back();
-            let holding = self.holding(request);
-            let connection = self.take_idle(slot, State::Lent(holding));
-            let vetted = false;
-            return self.lend(
-                Grant {
-                    slot,
-                    connection,
-                    vetted,
-                },
-                place,
-            );
+    /// The fast path: the connection that was used last, if nobody waits and it needs nothing.
+    #[inline(always)]
+    pub(crate) fn lend_at_once(&mut self, caller: Caller) -> Option<Loan<C>> {
+        let &slot = self.idle.back()?;
+        let ready = self.is_fit(slot) && self.is_trusted(slot) && !self.policy.before_loan;
+        if !ready || self.queue.len() > 0 {
+            return None;
         }
-        self.admit(request, place)
+        self.idle.pop_back();
+        let grant = Grant {
+            slot,
+            connection: self.take_idle(slot, State::Lent(self.holding(caller))),
+            vetted: false,
+        };
+        let place = self.next_place();
+        Some(self.lend(grant, place))
+    }
+
+    /// Lends a connection, or puts the caller in line and takes its `waker`.
+    #[inline]
+    pub(crate) fn acquire(&mut self, request: Request, waker: &mut Option<W>) -> Answer<C> {
+        if let Some(loan) = self.lend_at_once(request.caller) {
+            return Answer::Lent(loan);
+        }
+        if !self.closed {
+            if request.patience == Patience::NoQueueing
+                && self.queue.len() + self.slots.lent() >= self.policy.max_size
+            {
+                return Answer::Refused(Refusal::WouldQueue);
+            }
+            if self.queue.len() >= self.policy.max_waiters {
+                self.totals.queue_full += 1;
+                return Answer::Refused(Refusal::QueueFull(self.recent_census()));
+            }
+        }
+        let place = self.next_place();
+        let answer = self.join(request, place, waker);
+        self.supply();
+        answer
     }
 
     /// Swaps `waker` for the one that the waiter left before. Fails if its answer has come.
@@ -106,6 +120,12 @@ impl<C: Send + 'static, W> Machine<C, W> {
         true
     }
 
+    /// Whether callers come so thick and fast that their readings of the clock keep `now` fresh.
+    #[inline]
+    pub(crate) fn is_rushed(&self) -> bool {
+        self.sampler.loans > Sampler::ALL_TIMED && self.now < self.sampler.window_ends
+    }
+
     /// A waiter looks for its answer.
     #[inline]
     pub(crate) fn claim(&mut self, id: WaiterId) -> Answer<C> {
@@ -115,12 +135,10 @@ impl<C: Send + 'static, W> Machine<C, W> {
         let waiter = self.queue.remove(id);
         match waiter.status {
             Status::Served(grant) if self.is_still_good(&grant) => {
-                let waited = self.now - waiter.place.arrived;
-                self.wait_times.record(waited.into(), 1);
-                self.lend(grant, waiter.place)
+                Answer::Lent(self.lend(grant, waiter.place))
             }
             Status::Served(grant) => {
-                let answer = self.rejoin(waiter.request, waiter.place);
+                let answer = self.join(waiter.request, waiter.place, &mut None);
                 self.offer(grant.slot, grant.connection, false);
                 answer
             }
@@ -153,13 +171,18 @@ impl<C: Send + 'static, W> Machine<C, W> {
         None
     }
 
-    /// The backend says that this loan's connection is closed. The caller keeps its place.
-    pub(crate) fn found_closed(&mut self, loan: Loan<C>, request: Request) -> Answer<C> {
+    /// The backend says that this loan's connection is closed, so it is no loan after all.
+    #[cold]
+    pub(crate) fn bury_unused(&mut self, loan: Loan<C>) {
         self.totals.loans -= 1;
         self.totals.found_dead_while_idle += 1;
         self.bury(loan.slot, Some(loan.connection));
-        let answer = self.rejoin(request, loan.place);
-        self.supply();
+    }
+
+    /// As `bury_unused`, for a caller that has a place in line to keep.
+    pub(crate) fn found_closed(&mut self, loan: Loan<C>, request: Request) -> Answer<C> {
+        let answer = self.join(request, loan.place, &mut None);
+        self.bury_unused(loan);
         answer
     }
 
@@ -223,9 +246,9 @@ impl<C: Send + 'static, W> Machine<C, W> {
     }
 
     #[inline]
-    pub(super) fn holding(&self, request: Request) -> Holding {
+    pub(super) fn holding(&self, caller: Caller) -> Holding {
         Holding {
-            caller: request.caller,
+            caller,
             since: self.now,
             weight: 0,
             reported_as_leak: false,
@@ -275,13 +298,17 @@ impl<C: Send + 'static, W> Machine<C, W> {
                     && matches!(self.slots.state(grant.slot), State::Lent(h) if allowed(h.since)))
     }
 
-    #[inline]
-    fn lend(&mut self, grant: Grant<C>, place: Place) -> Answer<C> {
+    #[inline(always)]
+    fn lend(&mut self, grant: Grant<C>, place: Place) -> Loan<C> {
         let slot = grant.slot;
         let weight = self.sampler.weight(self.now);
         if let Some(holding) = self.slots.holding_mut(slot) {
             holding.since = self.now;
             holding.weight = weight;
+        }
+        if weight > 0 {
+            self.wait_times
+                .record((self.now - place.arrived).into(), weight.into());
         }
         let record = &mut self.slots[slot];
         record.ever_lent = true;
@@ -291,38 +318,27 @@ impl<C: Send + 'static, W> Machine<C, W> {
             record.unchecked_loans.saturating_add(1)
         };
         self.totals.loans += 1;
-        Answer::Lent(Loan {
+        Loan {
             slot,
             connection: grant.connection,
             place,
             timed: weight > 0,
-        })
-    }
-
-    #[inline(never)]
-    fn admit(&mut self, request: Request, place: Place) -> Answer<C> {
-        if !self.closed {
-            if request.patience == Patience::NoQueueing
-                && self.queue.len() + self.slots.lent() >= self.policy.max_size
-            {
-                return Answer::Refused(Refusal::WouldQueue);
-            }
-            if self.queue.len() >= self.policy.max_waiters {
-                self.totals.queue_full += 1;
-                return Answer::Refused(Refusal::QueueFull(self.recent_census()));
-            }
         }
-        let answer = self.rejoin(request, place);
-        self.supply();
-        answer
     }
 
     #[inline]
-    fn rejoin(&mut self, request: Request, place: Place) -> Answer<C> {
+    fn next_place(&mut self) -> Place {
+        let (ticket, arrived) = (self.next_ticket, self.now);
+        self.next_ticket += 1;
+        Place { ticket, arrived }
+    }
+
+    #[inline]
+    fn join(&mut self, request: Request, place: Place, waker: &mut Option<W>) -> Answer<C> {
         if self.closed {
             return Answer::Refused(Refusal::Closed);
         }
-        let id = self.queue.join(request, place);
+        let id = self.queue.join(request, place, waker.take());
         if request.patience != Patience::OwnTimer {
             self.wake_by(place.arrived + self.policy.acquire_timeout);
         }

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 pub(crate) use self::census::{Census, Holder, Proof};
 use self::dialling::Dialling;
-pub(crate) use self::effects::{Action, Effects, Event, Job, Moment, Order, Service};
+pub(crate) use self::effects::{Action, Effects, Event, Job, Moment, Order, RareEffects, Service};
 pub(crate) use self::loans::{Answer, Loan, Refusal};
 pub(crate) use self::queue::{Patience, Place, Request, WaiterId};
 use self::queue::{Queue, Status};
@@ -101,6 +101,8 @@ impl Policy {
     }
 }
 
+// In this order, so that a loan touches few cache lines.
+#[repr(C)]
 pub(crate) struct Machine<C, W> {
     /// The latest time that anybody has reported. A return does not read the clock, so it can lag.
     now: Time,
@@ -116,8 +118,8 @@ pub(crate) struct Machine<C, W> {
     idle: VecDeque<SlotId>,
     queue: Queue<C, W>,
     slots: Slots<C>,
-    policy: Policy,
     totals: Totals,
+    policy: Policy,
 
     /// Whether an upkeep task exists.
     attended: bool,

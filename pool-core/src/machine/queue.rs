@@ -32,6 +32,12 @@ pub(crate) struct Place {
     pub(super) arrived: Time,
 }
 
+impl Place {
+    pub(crate) fn ticket(self) -> u64 {
+        self.ticket
+    }
+}
+
 pub(super) enum Status<C, W> {
     Waiting(Option<W>),
     Served(Grant<C>),
@@ -94,11 +100,11 @@ impl<C, W> Queue<C, W> {
     }
 
     #[inline]
-    pub(super) fn join(&mut self, request: Request, place: Place) -> WaiterId {
+    pub(super) fn join(&mut self, request: Request, place: Place, waker: Option<W>) -> WaiterId {
         let id = self.waiters.insert(Waiter {
             request,
             place,
-            status: Status::Waiting(None),
+            status: Status::Waiting(waker),
             before: None,
             after: None,
         }) as WaiterId;

@@ -35,7 +35,7 @@ pub(super) struct Holding {
     pub(super) caller: Caller,
     pub(super) since: Time,
     /// How many loans this one stands for in the histogram of use. Zero if it is not timed.
-    pub(super) weight: u8,
+    pub(super) weight: u32,
     pub(super) reported_as_leak: bool,
 }
 
@@ -85,6 +85,7 @@ struct Slot<C> {
     record: Record,
 }
 
+#[repr(C)]
 pub(super) struct Slots<C> {
     slots: Vec<Slot<C>>,
     counts: [u32; Phase::COUNT],

@@ -18,7 +18,10 @@ impl<C: Send + 'static, W> Machine<C, W> {
             match self.queue.first() {
                 None => return self.park(slot, connection),
                 Some(id) if vetted || (!self.policy.before_loan && self.is_trusted(slot)) => {
-                    self.enter(slot, State::Lent(self.holding(self.queue[id].request)));
+                    self.enter(
+                        slot,
+                        State::Lent(self.holding(self.queue[id].request.caller)),
+                    );
                     let grant = Grant {
                         slot,
                         connection,
@@ -92,7 +95,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
                 self.close_idle(slot, reason);
             } else if trusted && !self.policy.before_loan {
                 self.idle.pop_back();
-                let holding = self.holding(self.queue[id].request);
+                let holding = self.holding(self.queue[id].request.caller);
                 let grant = Grant {
                     slot,
                     connection: self.take_idle(slot, State::Lent(holding)),

@@ -5,63 +5,107 @@ use std::future::Future;
 use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Waker, ready};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::task::coop;
 use tokio::time::{Instant, Sleep};
 
-use super::{Shared, explain, holders, runtime};
-use crate::machine::{Answer, Caller, Owner, Patience, Refusal, Request, WaiterId};
+use super::{Boxed, Shared, explain, holders, runtime};
+use crate::machine::{Answer, Caller, Loan, Patience, Request, Span, WaiterId};
 use crate::{Backend, Error, ErrorKind, Lease};
 
-type Outcome<B> = Result<Lease<B>, Error<<B as Backend>::Error>>;
+/// A unit of tokio's budget is priced for a system call, and an instant loan costs far less.
+const LOANS_PER_BUDGET: u64 = 13;
 
-/// One caller's dealings with the machine, whether it waits as a task or as a thread. Dropping it
-/// leaves the queue.
-pub(super) struct Attempt<'a, B: Backend> {
+pub(super) type Outcome<B> = Result<Lease<B>, Error<<B as Backend>::Error>>;
+type Site = &'static Location<'static>;
+
+/// The future of [`Pool::acquire`](crate::Pool::acquire) and its siblings.
+#[must_use = "futures do nothing unless awaited"]
+pub struct Acquire<'a, B: Backend> {
     shared: &'a Arc<Shared<B>>,
-    site: &'static Location<'static>,
-    owner: Option<Owner>,
-    /// The caller's own deadline, in place of `acquire_timeout`.
-    limit: Option<Duration>,
-    queues: bool,
-    /// Whether the caller keeps the time itself, because the pool's runtime may not be running.
-    distrusts_upkeep: bool,
-    waiter: Option<WaiterId>,
+    site: Site,
+    manner: Manner,
+    stage: Stage,
+    timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl<'a, B: Backend> Attempt<'a, B> {
+#[derive(Clone, Copy)]
+pub(super) enum Manner {
+    Plain,
+    Within(Span),
+    NoQueueing,
+    /// One of several. Holding some while it waits for the rest must not be called a deadlock.
+    Gathering(Span),
+    Blocking,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Outside,
+    InLine(WaiterId),
+    /// In line among so many that its claim needs no reading of the clock.
+    InRush(WaiterId),
+}
+
+impl<'a, B: Backend> Acquire<'a, B> {
     #[inline]
-    pub(super) fn new(shared: &'a Arc<Shared<B>>, site: &'static Location<'static>) -> Self {
+    pub(super) fn new(shared: &'a Arc<Shared<B>>, site: Site, manner: Manner) -> Self {
         Self {
             shared,
             site,
-            owner: None,
-            limit: None,
-            queues: true,
-            distrusts_upkeep: false,
-            waiter: None,
+            manner,
+            stage: Stage::Outside,
+            timer: None,
         }
     }
 
-    /// Takes an answer if there is one. Otherwise it joins the queue and, given a waker, leaves it
-    /// there. `attend` starts the upkeep task if the pool has none.
+    /// Records `site` as the lease's call site, for a backend that acquires on its user's behalf.
+    #[inline]
+    pub fn at(mut self, site: &'static Location<'static>) -> Self {
+        self.site = site;
+        self
+    }
+
+    /// Takes an answer if there is one. Otherwise it stays in line, and leaves `waker` there.
     #[inline(always)]
-    pub(super) fn poll(
-        &mut self,
-        waker: Option<&Waker>,
-        attend: fn(&Arc<Shared<B>>),
-    ) -> Poll<Outcome<B>> {
+    pub(super) fn poll_answer(&mut self, waker: &Waker) -> Poll<Outcome<B>> {
         let shared = self.shared;
-        // Most polls end in a loan, so the waker is cloned only once it is known to be needed.
-        let mut answer = match self.waiter.take() {
-            None => {
-                let request = self.request();
-                shared.step_now(|machine| machine.acquire(request))
+        let answer = match std::mem::replace(&mut self.stage, Stage::Outside) {
+            Stage::InRush(id) => shared.step(|machine| machine.claim(id)),
+            Stage::InLine(id) => shared.step_now(|machine| machine.claim(id)),
+            Stage::Outside => {
+                let (request, mut waker) = (self.request(), Some(waker.clone()));
+                let (answer, rushed) = shared.step_now(|machine| {
+                    (machine.acquire(request, &mut waker), machine.is_rushed())
+                });
+                shared.set_crowded(matches!(answer, Answer::Queued(_)));
+                if let Answer::Queued(id) = answer {
+                    self.stage = if rushed {
+                        Stage::InRush(id)
+                    } else {
+                        Stage::InLine(id)
+                    };
+                    return Poll::Pending;
+                }
+                answer
             }
-            Some(id) => shared.step_now(|machine| machine.claim(id)),
         };
+        match answer {
+            Answer::Lent(loan) if !shared.is_closed(&loan.connection) => {
+                Poll::Ready(Ok(Lease::new(shared, loan)))
+            }
+            answer => self.follow(answer, waker),
+        }
+    }
+
+    /// Acts on any answer, until there is an outcome or `waker` is in line.
+    #[cold]
+    fn follow(&mut self, mut answer: Answer<Boxed<B>>, waker: &Waker) -> Poll<Outcome<B>> {
+        let shared = self.shared;
         loop {
             answer = match answer {
                 Answer::Lent(loan) if !shared.is_closed(&loan.connection) => {
@@ -71,17 +115,22 @@ impl<'a, B: Backend> Attempt<'a, B> {
                     let request = self.request();
                     shared.step(|machine| machine.found_closed(loan, request))
                 }
-                Answer::Refused(refusal) => return Poll::Ready(Err(self.explain(refusal))),
+                Answer::Refused(refusal) => {
+                    let elsewhere = shared.home.may_be_stalled();
+                    let error = explain::refusal(shared.config(), self.limit(), elsewhere, refusal);
+                    return Poll::Ready(Err(error.cast()));
+                }
                 Answer::Unattended(id) => {
-                    self.waiter = Some(id);
-                    attend(shared);
-                    self.waiter = None;
+                    match self.manner {
+                        Manner::Blocking => runtime::ensure_upkeep_apart(shared),
+                        _ => runtime::ensure_upkeep(shared),
+                    }
                     Answer::Queued(id)
                 }
                 Answer::Queued(id) => {
-                    let mut waker = waker.cloned();
-                    if waker.is_none() || shared.step(|machine| machine.listen(id, &mut waker)) {
-                        self.waiter = Some(id);
+                    let mut waker = Some(waker.clone());
+                    if shared.step(|machine| machine.listen(id, &mut waker)) {
+                        self.stage = Stage::InLine(id);
                         return Poll::Pending;
                     }
                     shared.step_now(|machine| machine.claim(id))
@@ -92,102 +141,55 @@ impl<'a, B: Backend> Attempt<'a, B> {
 
     /// The caller's own timer has run out. The next poll has the answer.
     pub(super) fn expire(&mut self) {
-        if let Some(id) = self.waiter {
+        if let Stage::InLine(id) | Stage::InRush(id) = self.stage {
             self.shared.step_now(|machine| machine.expire(id));
         }
     }
 
-    /// The deadline that the caller has to keep itself, if any.
+    #[inline(never)]
+    fn poll_in_line(&mut self, cx: &mut task::Context<'_>) -> Poll<Outcome<B>> {
+        loop {
+            if let Poll::Ready(outcome) = self.poll_answer(cx.waker()) {
+                return Poll::Ready(outcome);
+            }
+            if self.timer.is_none() && !self.needs_own_timer() {
+                return Poll::Pending;
+            }
+            let limit = self.limit();
+            let timer = (self.timer).get_or_insert_with(|| Box::pin(tokio::time::sleep(limit)));
+            ready!(timer.as_mut().poll(cx));
+            self.expire();
+        }
+    }
+
     #[inline]
-    pub(super) fn own_limit(&mut self) -> Option<Duration> {
-        self.distrusts_upkeep = self.shared.home.may_be_stalled();
-        (self.limit.is_some() || self.distrusts_upkeep).then(|| self.limit())
+    fn needs_own_timer(&self) -> bool {
+        match self.manner {
+            Manner::Within(_) | Manner::Gathering(_) => true,
+            // A backend may poll from a plain thread, where the pool's timer has to do.
+            _ => self.shared.home.may_be_stalled() && Handle::try_current().is_ok(),
+        }
     }
 
     fn limit(&self) -> Duration {
-        self.limit
-            .unwrap_or_else(|| self.shared.config().acquire_timeout)
+        match self.manner {
+            Manner::Within(limit) | Manner::Gathering(limit) => limit.into(),
+            _ => self.shared.config().acquire_timeout,
+        }
     }
 
     #[inline]
     fn request(&self) -> Request {
+        let (patience, owner) = match self.manner {
+            Manner::Plain | Manner::Blocking => (Patience::Default, holders::current_owner()),
+            Manner::Within(_) => (Patience::OwnTimer, holders::current_owner()),
+            Manner::NoQueueing => (Patience::NoQueueing, holders::current_owner()),
+            Manner::Gathering(_) => (Patience::OwnTimer, holders::unique_owner()),
+        };
+        let site = self.site;
         Request {
-            caller: Caller {
-                site: self.site,
-                owner: self.owner.unwrap_or_else(holders::current_owner),
-            },
-            patience: match self.limit {
-                Some(_) => Patience::OwnTimer,
-                None if self.queues => Patience::Default,
-                None => Patience::NoQueueing,
-            },
-        }
-    }
-
-    #[cold]
-    fn explain(&self, refusal: Refusal) -> Error<B::Error> {
-        let config = self.shared.config();
-        explain::refusal(config, self.limit(), self.distrusts_upkeep, refusal).cast()
-    }
-}
-
-impl<B: Backend> Drop for Attempt<'_, B> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(id) = self.waiter {
-            drop(self.shared.step(|machine| machine.cancel(id)));
-        }
-    }
-}
-
-/// The future of [`Pool::acquire`](crate::Pool::acquire) and its siblings.
-#[must_use = "futures do nothing unless awaited"]
-pub struct Acquire<'a, B: Backend> {
-    attempt: Attempt<'a, B>,
-    timer: Option<Pin<Box<Sleep>>>,
-}
-
-impl<'a, B: Backend> Acquire<'a, B> {
-    #[inline]
-    pub(super) fn new(shared: &'a Arc<Shared<B>>, site: &'static Location<'static>) -> Self {
-        Self {
-            attempt: Attempt::new(shared, site),
-            timer: None,
-        }
-    }
-
-    /// Records `site` as the lease's call site, for a backend that acquires on its user's behalf.
-    #[inline]
-    pub fn at(mut self, site: &'static Location<'static>) -> Self {
-        self.attempt.site = site;
-        self
-    }
-
-    #[inline]
-    pub(super) fn within(mut self, limit: Duration) -> Self {
-        self.attempt.limit = Some(limit);
-        self
-    }
-
-    #[inline]
-    pub(super) fn without_queueing(mut self) -> Self {
-        self.attempt.queues = false;
-        self
-    }
-
-    #[inline]
-    fn poll_own_timer(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
-        if self.timer.is_none() {
-            let limit = self.attempt.own_limit();
-            // A backend may poll from a plain thread, where the pool's timer has to do.
-            let can_sleep = || tokio::runtime::Handle::try_current().is_ok();
-            if let Some(limit) = limit.filter(|_| self.attempt.limit.is_some() || can_sleep()) {
-                self.timer = Some(Box::pin(tokio::time::sleep(limit)));
-            }
-        }
-        match &mut self.timer {
-            Some(timer) => timer.as_mut().poll(cx),
-            None => Poll::Pending,
+            caller: Caller { site, owner },
+            patience,
         }
     }
 }
@@ -199,14 +201,25 @@ impl<B: Backend> Future for Acquire<'_, B> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Outcome<B>> {
         // A loop of instant loans must not starve the other tasks on its thread.
         let budget = ready!(coop::poll_proceed(cx));
-        loop {
-            let outcome = self.attempt.poll(Some(cx.waker()), runtime::ensure_upkeep);
-            if outcome.is_ready() {
+        if let Stage::Outside = self.stage
+            && let Some(loan) = self.shared.lend_at_once(self.request().caller)
+        {
+            if loan.place.ticket() % LOANS_PER_BUDGET == 0 {
                 budget.made_progress();
-                return outcome;
             }
-            ready!(self.poll_own_timer(cx));
-            self.attempt.expire();
+            return Poll::Ready(Ok(Lease::new(self.shared, loan)));
+        }
+        let outcome = ready!(self.poll_in_line(cx));
+        budget.made_progress();
+        Poll::Ready(outcome)
+    }
+}
+
+impl<B: Backend> Drop for Acquire<'_, B> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Stage::InLine(id) | Stage::InRush(id) = self.stage {
+            self.shared.cancel(id);
         }
     }
 }
@@ -214,8 +227,37 @@ impl<B: Backend> Future for Acquire<'_, B> {
 impl<B: Backend> fmt::Debug for Acquire<'_, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Acquire")
-            .field("site", &self.attempt.site)
+            .field("site", &self.site)
             .finish_non_exhaustive()
+    }
+}
+
+impl<B: Backend> Shared<B> {
+    /// The fast path, which clones no waker. It is not worth a try while callers are queueing.
+    #[inline(always)]
+    pub(super) fn lend_at_once(&self, caller: Caller) -> Option<Loan<Boxed<B>>> {
+        if self.crowded.load(Relaxed) {
+            return None;
+        }
+        let loan = self.step_now(|machine| machine.lend_at_once(caller))?;
+        if self.is_closed(&loan.connection) {
+            self.step(|machine| machine.bury_unused(loan));
+            return None;
+        }
+        Some(loan)
+    }
+
+    #[inline]
+    fn set_crowded(&self, crowded: bool) {
+        // A store that changes nothing would still take the cache line from the other cores.
+        if self.crowded.load(Relaxed) != crowded {
+            self.crowded.store(crowded, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn cancel(&self, id: WaiterId) {
+        drop(self.step(|machine| machine.cancel(id)));
     }
 }
 
@@ -235,11 +277,6 @@ pub(super) async fn many<B: Backend>(
         return Err(explain::timeout(shared.config(), limit, &census).cast());
     };
     let left = limit.saturating_sub(began.elapsed());
-    let each = (0..count).map(|_| {
-        let mut acquire = Acquire::new(shared, site).within(left);
-        // Holding some while it waits for the rest is no deadlock, and must not be called one.
-        acquire.attempt.owner = Some(holders::unique_owner());
-        acquire
-    });
+    let each = (0..count).map(|_| Acquire::new(shared, site, Manner::Gathering(left.into())));
     futures_util::future::try_join_all(each).await
 }

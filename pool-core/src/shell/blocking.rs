@@ -10,8 +10,9 @@ use std::time::Instant;
 use tokio::runtime::Handle;
 use tokio::task::coop;
 
-use super::acquire::Attempt;
-use super::{Shared, runtime};
+use super::acquire::{Acquire, Manner, Outcome};
+use super::{Shared, holders, runtime};
+use crate::machine::Caller;
 use crate::{Backend, Error, ErrorKind, Lease};
 
 /// Runs `future` to its end on this thread, with timers and I/O from the pool's own runtime.
@@ -55,32 +56,28 @@ fn has_task_budget() -> bool {
 pub(super) fn acquire<B: Backend>(
     shared: &Arc<Shared<B>>,
     site: &'static Location<'static>,
-) -> Result<Lease<B>, Error<B::Error>> {
+) -> Outcome<B> {
     refuse_async_thread("acquire_blocking").map_err(Error::cast)?;
-    let mut attempt = Attempt::new(shared, site);
-    match attempt.poll(None, runtime::ensure_upkeep_apart) {
-        Poll::Ready(outcome) => outcome,
-        Poll::Pending => wait(attempt, Instant::now() + shared.config().acquire_timeout),
+    let owner = holders::current_owner();
+    match shared.lend_at_once(Caller { site, owner }) {
+        Some(loan) => Ok(Lease::new(shared, loan)),
+        None => wait(shared, site),
     }
 }
 
-/// The thread keeps the deadline too, since it may be what blocks the pool's runtime.
-#[cold]
-fn wait<B: Backend>(
-    mut attempt: Attempt<'_, B>,
-    deadline: Instant,
-) -> Result<Lease<B>, Error<B::Error>> {
+#[inline(never)]
+fn wait<B: Backend>(shared: &Arc<Shared<B>>, site: &'static Location<'static>) -> Outcome<B> {
+    // The thread keeps the deadline too, since it may be what blocks the pool's runtime.
+    let deadline = Instant::now() + shared.config().acquire_timeout;
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let mut acquire = Acquire::new(shared, site, Manner::Blocking);
     loop {
-        if let Poll::Ready(outcome) = attempt.poll(Some(&waker), runtime::ensure_upkeep_apart) {
+        if let Poll::Ready(outcome) = acquire.poll_answer(&waker) {
             return outcome;
         }
         match deadline.checked_duration_since(Instant::now()) {
             Some(left) => thread::park_timeout(left),
-            None => {
-                attempt.own_limit();
-                attempt.expire();
-            }
+            None => acquire.expire(),
         }
     }
 }

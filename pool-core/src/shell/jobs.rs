@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::task::AbortHandle;
 
-use super::{PoolMachine, Shared};
+use super::{Boxed, PoolMachine, Pooled, Shared};
 use crate::machine::{Action, Job, Moment, Service, SlotId};
 use crate::stats::Brief;
 use crate::{Backend, Error, ErrorKind, ServerLimits, Setup};
@@ -18,7 +18,7 @@ const HOST_SLACK: Duration = Duration::from_millis(10);
 
 /// A slot's job. However it ends, the machine hears of it once, after the connection is gone.
 struct Errand<B: Backend> {
-    connection: Option<Box<B::Connection>>,
+    connection: Option<Boxed<B>>,
     shared: Arc<Shared<B>>,
     slot: SlotId,
     reported: bool,
@@ -36,7 +36,7 @@ impl<B: Backend> Drop for Errand<B> {
 pub(super) fn spawn<B: Backend>(
     shared: &Arc<Shared<B>>,
     slot: SlotId,
-    job: Job<Box<B::Connection>>,
+    job: Job<Boxed<B>>,
 ) -> AbortHandle {
     let errand = |connection| Errand {
         connection,
@@ -56,10 +56,15 @@ pub(super) fn spawn<B: Backend>(
 impl<B: Backend> Errand<B> {
     async fn dial(mut self) {
         let shared = &*self.shared;
-        let kept = &mut self.connection;
+        let (kept, slot) = (&mut self.connection, self.slot);
         let dial = async {
             let connection = shared.backend.dial(&shared.context).await;
-            let connection = kept.insert(Box::new(connection.map_err(Error::cast)?));
+            let pooled = Pooled {
+                connection: connection.map_err(Error::cast)?,
+                slot,
+                timed: false,
+            };
+            let connection = &mut kept.insert(Box::new(pooled)).connection;
             shared.run_hooks(Moment::AfterConnect, connection).await?;
             shared.backend.settle(connection).await.map_err(Error::cast)
         };
@@ -81,7 +86,8 @@ impl<B: Backend> Errand<B> {
 
     async fn service(mut self, service: Service) {
         let shared = &*self.shared;
-        let connection = self.connection.as_mut().expect("a service has one");
+        let pooled = self.connection.as_mut().expect("a service has one");
+        let connection = &mut pooled.connection;
         let what = match (service.action, service.hook) {
             (Some(Action::Reset), _) => "the reset",
             (None, Some(moment)) => moment.hook_name(),
@@ -107,8 +113,8 @@ impl<B: Backend> Errand<B> {
     }
 
     async fn say_goodbye(&mut self) {
-        if let Some(connection) = self.connection.take() {
-            self.shared.close(*connection).await;
+        if let Some(pooled) = self.connection.take() {
+            self.shared.close(pooled.connection).await;
         }
     }
 

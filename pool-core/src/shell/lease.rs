@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::{Shared, explain};
-use crate::machine::{Loan, SlotId};
+use super::{Boxed, Pooled, Shared, explain};
+use crate::machine::{Loan, Time};
 use crate::{Backend, Condition, Context, Error, Inspection};
 
 /// The sole use of one connection. Dropping it gives the connection back, without blocking or
@@ -17,23 +17,23 @@ use crate::{Backend, Condition, Context, Error, Inspection};
 #[must_use = "the connection goes straight back if the lease is dropped"]
 pub struct Lease<B: Backend> {
     /// `None` only on the way out.
-    connection: Option<Box<B::Connection>>,
+    pooled: Option<Boxed<B>>,
     shared: Arc<Shared<B>>,
-    slot: SlotId,
-    timed: bool,
 }
 
+const PRESENT: &str = "a lease has its connection until it ends";
+
 impl<B: Backend> Lease<B> {
-    #[inline]
-    pub(super) fn new(shared: &Arc<Shared<B>>, loan: Loan<Box<B::Connection>>) -> Self {
+    #[inline(always)]
+    pub(super) fn new(shared: &Arc<Shared<B>>, loan: Loan<Boxed<B>>) -> Self {
         if let Some(backtraces) = &shared.backtraces {
             backtraces.capture(loan.slot);
         }
+        let mut pooled = loan.connection;
+        pooled.timed = loan.timed;
         Self {
-            connection: Some(loan.connection),
+            pooled: Some(pooled),
             shared: Arc::clone(shared),
-            slot: loan.slot,
-            timed: loan.timed,
         }
     }
 
@@ -44,27 +44,28 @@ impl<B: Backend> Lease<B> {
 
     /// Takes the connection out of the pool for good. It no longer counts towards `max_size`.
     pub fn detach(mut self) -> B::Connection {
-        self.shared.step_now(|machine| machine.detach(self.slot));
-        *self.connection.take().expect("a lease has its connection")
+        let pooled = self.pooled.take().expect(PRESENT);
+        self.shared.step_now(|machine| machine.detach(pooled.slot));
+        pooled.connection
     }
 
     /// Tells the pool that this connection has died, which makes every other one suspect.
     pub fn report_dead(lease: &Self) {
-        let Self { shared, slot, .. } = lease;
-        shared.step_now(|machine| machine.report_dead(*slot));
+        let (shared, slot) = (&lease.shared, lease.pooled().slot);
+        shared.step_now(|machine| machine.report_dead(slot));
     }
 
     /// Tells the pool that this connection's server has stopped taking writes, which retires every
     /// connection. A report from a connection that is already retired does nothing.
     pub fn report_demoted(lease: &Self) {
-        let Self { shared, slot, .. } = lease;
-        shared.step_now(|machine| machine.report_demoted(*slot));
+        let (shared, slot) = (&lease.shared, lease.pooled().slot);
+        shared.step_now(|machine| machine.report_demoted(slot));
     }
 
     /// Adds the true cause to the error of a dead connection, if its runtime has ended under it.
     pub fn explain_death<E>(lease: &Self, error: Error<E>) -> Error<E> {
-        let Self { shared, slot, .. } = lease;
-        if shared.step(|machine| machine.has_lost_its_runtime(*slot)) {
+        let (shared, slot) = (&lease.shared, lease.pooled().slot);
+        if shared.step(|machine| machine.has_lost_its_runtime(slot)) {
             explain::ended_runtime(error)
         } else {
             error
@@ -74,8 +75,7 @@ impl<B: Backend> Lease<B> {
     /// The connection together with its pool's backend and context.
     #[inline]
     pub fn parts(lease: &mut Self) -> (&mut B::Connection, &B, &Context) {
-        let connection = lease.connection.as_mut();
-        let connection = connection.expect("a lease has its connection");
+        let connection = &mut lease.pooled.as_mut().expect(PRESENT).connection;
         (connection, &lease.shared.backend, &lease.shared.context)
     }
 
@@ -91,21 +91,28 @@ impl<B: Backend> Lease<B> {
         &lease.shared.context
     }
 
+    #[inline]
+    fn pooled(&self) -> &Pooled<B::Connection> {
+        self.pooled.as_ref().expect(PRESENT)
+    }
+
     #[inline(always)]
     fn give_back(&mut self, at_best: Condition) {
-        let Some(mut connection) = self.connection.take() else {
+        let Some(mut pooled) = self.pooled.take() else {
             return;
         };
         let shared = &*self.shared;
-        let inspection = shared.inspect(&mut connection);
+        let inspection = shared.inspect(&mut pooled.connection);
         let condition = inspection.condition.max(at_best);
         let replied = inspection.replied_at.map(|at| shared.time(at));
-        let now = (self.timed || condition != Condition::Clean).then(|| shared.now());
+        let now = match pooled.timed || condition != Condition::Clean {
+            true => shared.now(),
+            false => Time::START,
+        };
         shared.step(|machine| {
-            if let Some(now) = now {
-                machine.advance(now);
-            }
-            machine.release(self.slot, connection, condition, replied);
+            machine
+                .advance(now)
+                .release(pooled.slot, pooled, condition, replied)
         });
     }
 }
@@ -120,7 +127,8 @@ impl<B: Backend> Shared<B> {
     }
 
     #[inline]
-    pub(super) fn is_closed(&self, connection: &B::Connection) -> bool {
+    pub(super) fn is_closed(&self, pooled: &Boxed<B>) -> bool {
+        let connection = &pooled.connection;
         catch_unwind(AssertUnwindSafe(|| self.backend.is_closed(connection))).unwrap_or(true)
     }
 }
@@ -142,8 +150,7 @@ impl<B: Backend> Deref for Lease<B> {
 
     #[inline]
     fn deref(&self) -> &B::Connection {
-        let connection = self.connection.as_ref();
-        connection.expect("a lease has its connection")
+        &self.pooled().connection
     }
 }
 
@@ -159,7 +166,7 @@ impl<B: Backend> fmt::Debug for Lease<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lease")
             .field("pool", &self.shared.config().name)
-            .field("slot", &self.slot)
+            .field("slot", &self.pooled().slot)
             .finish()
     }
 }

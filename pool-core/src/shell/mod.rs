@@ -9,6 +9,7 @@ pub(crate) mod holders;
 pub(crate) mod hooks;
 mod jobs;
 pub(crate) mod lease;
+mod lock;
 mod log;
 #[cfg(test)]
 mod model_checks;
@@ -17,30 +18,38 @@ mod runtime;
 mod upkeep;
 
 use std::pin::pin;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-#[cfg(not(test))]
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use self::holders::Backtraces;
 use self::hooks::Hooks;
-#[cfg(test)]
-use self::model_checks::Mutex;
+use self::lock::Lock;
 use crate::backend::Notice;
-use crate::machine::{Effects, Machine, Policy, Time};
+use crate::machine::{Effects, Machine, Policy, RareEffects, SlotId, Time};
 use crate::{Backend, Config, Context, Stats};
 
-/// The connection is boxed because it moves on every loan.
-type PoolMachine<B> = Machine<Box<<B as Backend>::Connection>, Waker>;
+type PoolMachine<B> = Machine<Boxed<B>, Waker>;
+type Boxed<B> = Box<Pooled<<B as Backend>::Connection>>;
+
+/// A connection, boxed with what its lease must know, so that a lease moves in two registers.
+struct Pooled<C> {
+    connection: C,
+    slot: SlotId,
+    /// Whether the return of the current loan reads the clock.
+    timed: bool,
+}
 
 /// What the pool's handles, its leases and its upkeep task have in common.
 struct Shared<B: Backend> {
     /// Held only inside [`Self::step`], which runs nothing but the machine.
-    machine: Mutex<PoolMachine<B>>,
+    machine: Lock<PoolMachine<B>>,
+    /// Whether the last caller had to queue, in which case the next comes with its waker ready.
+    crowded: AtomicBool,
     epoch: Instant,
     backend: B,
     context: Context,
@@ -62,7 +71,8 @@ impl<B: Backend> Shared<B> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
             Self {
-                machine: Mutex::new(Machine::new(policy, config.jitter_seed)),
+                machine: Lock::new(Machine::new(policy, config.jitter_seed)),
+                crowded: AtomicBool::new(false),
                 epoch: Instant::now(),
                 backend,
                 hooks,
@@ -121,15 +131,21 @@ impl<B: Backend> Shared<B> {
         self.step(|machine| input(machine.advance(now)))
     }
 
+    #[inline(always)]
     fn perform(&self, effects: Effects<Waker>) {
         if let Some(waker) = effects.wake {
             waker.wake();
         }
         if let Some(rare) = effects.rare {
-            rare.wake.into_iter().for_each(Waker::wake);
-            drop(rare.litter);
-            self.news.notify_waiters();
+            self.perform_rare(*rare);
         }
+    }
+
+    #[cold]
+    fn perform_rare(&self, effects: RareEffects<Waker>) {
+        effects.wake.into_iter().for_each(Waker::wake);
+        drop(effects.litter);
+        self.news.notify_waiters();
     }
 
     /// Waits until `look` finds something, for at most `limit`.

@@ -1,1 +1,1 @@
-pub(super) use parking_lot::Mutex;
+

@@ -6,7 +6,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::acquire::{self, Acquire};
+use super::acquire::{self, Acquire, Manner};
 use super::{Shared, blocking, explain, health};
 use crate::machine::Machine;
 use crate::{Backend, Builder, Config, Context, Error, Health, Holder, Lease, Stats};
@@ -46,14 +46,18 @@ impl<B: Backend> Pool<B> {
     #[track_caller]
     #[inline]
     pub fn acquire(&self) -> Acquire<'_, B> {
-        Acquire::new(self.shared(), Location::caller())
+        Acquire::new(self.shared(), Location::caller(), Manner::Plain)
     }
 
     /// As [`acquire`](Self::acquire), with `limit` in place of `acquire_timeout`.
     #[track_caller]
     #[inline]
     pub fn acquire_within(&self, limit: Duration) -> Acquire<'_, B> {
-        self.acquire().within(limit)
+        Acquire::new(
+            self.shared(),
+            Location::caller(),
+            Manner::Within(limit.into()),
+        )
     }
 
     /// Takes a connection only if no other borrower stands in the way, and otherwise fails at once
@@ -61,7 +65,7 @@ impl<B: Backend> Pool<B> {
     #[track_caller]
     #[inline]
     pub fn try_acquire(&self) -> Acquire<'_, B> {
-        self.acquire().without_queueing()
+        Acquire::new(self.shared(), Location::caller(), Manner::NoQueueing)
     }
 
     /// Takes `count` connections together, within `acquire_timeout`. Callers that each need several

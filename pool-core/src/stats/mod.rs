@@ -39,9 +39,9 @@ pub struct Stats {
     pub warnings: Vec<Warning>,
     /// Counts since the pool was built.
     pub totals: Totals,
-    /// From asking for a connection to having it.
+    /// From asking for a connection to having it. Sampled above 25,600 loans a second.
     pub wait_time: Histogram,
-    /// From having a connection to giving it back. Sampled above 25,600 loans a second.
+    /// From having a connection to giving it back. Sampled in the same way.
     pub use_time: Histogram,
     /// How long each successful dial took.
     pub connect_time: Histogram,

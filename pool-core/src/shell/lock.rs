@@ -1,0 +1,50 @@
+//! The mutex around the state machine.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+/// About as long as a step takes.
+const SHORTEST_PAUSE: Duration = Duration::from_nanos(250);
+const LONGEST_PAUSE: Duration = Duration::from_micros(32);
+/// A thread that collides again this soon is doing little besides using the pool.
+const SOON: Duration = Duration::from_micros(5);
+
+thread_local! {
+    /// When this thread's last pause ended, and how long it was.
+    static LAST_PAUSE: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+}
+
+/// A mutex whose loser stands back, for longer each time that it soon collides again.
+///
+/// A step costs less than moving its cache lines to another core. So when the lock is the
+/// bottleneck, cores do better to take turns of many steps than to alternate. A service that runs
+/// queries collides rarely, and pays only the shortest pause.
+#[repr(align(128))]
+pub(super) struct Lock<T>(Mutex<T>);
+
+impl<T> Lock<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.try_lock().unwrap_or_else(|| self.lock_after_pause())
+    }
+
+    #[cold]
+    fn lock_after_pause(&self) -> MutexGuard<'_, T> {
+        let began = Instant::now();
+        let pause = match LAST_PAUSE.get() {
+            Some((ended, pause)) if began - ended < SOON => LONGEST_PAUSE.min(pause * 2),
+            _ => SHORTEST_PAUSE,
+        };
+        while began.elapsed() < pause {
+            std::hint::spin_loop();
+        }
+        LAST_PAUSE.set(Some((began + pause, pause)));
+        self.0.lock()
+    }
+}

@@ -49,7 +49,10 @@ impl<C: Send + 'static, W> Machine<C, W> {
 
     /// As `offer`, for a connection on which the server has just replied to the pool itself.
     pub(super) fn offer_proven(&mut self, slot: SlotId, connection: C) {
-        if self.policy.before_loan && self.is_fit(slot) && self.lacks_checks() {
+        let own_check =
+            self.slots.state(slot).phase() == Phase::Checking && !self.slots.is_overdue(slot);
+        let other_checks = self.slots.on_time(Phase::Checking) - usize::from(own_check);
+        if self.policy.before_loan && self.is_fit(slot) && self.queue.len() > other_checks {
             self.start_service(slot, connection, service_for_loan(None));
         } else {
             self.offer(slot, connection, !self.policy.before_loan);
@@ -102,18 +105,13 @@ impl<C: Send + 'static, W> Machine<C, W> {
                     vetted: false,
                 };
                 self.hand_over(id, grant);
-            } else if self.lacks_checks() {
+            } else if self.queue.len() > self.slots.on_time(Phase::Checking) {
                 self.idle.pop_back();
                 self.check_idle(slot, (!trusted).then_some(Action::Check));
             } else {
                 break;
             }
         }
-    }
-
-    /// Whether more callers wait than the checks under way will serve.
-    fn lacks_checks(&self) -> bool {
-        self.queue.len() > self.slots.on_time(Phase::Checking)
     }
 
     fn try_to_dial(&mut self) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::jobs::{as_dial_error, guarded};
+use super::jobs::guarded;
 use super::{Shared, explain, runtime};
 use crate::machine::Refusal;
 use crate::{Backend, Error};
@@ -101,12 +101,9 @@ pub(super) async fn probe<B: Backend>(shared: &std::sync::Arc<Shared<B>>) -> Hea
 }
 
 async fn dial_spare<B: Backend>(shared: &Shared<B>) -> Result<(), Error> {
-    let dial = async {
-        let spare = shared.context.spare().await;
-        (spare, shared.backend.dial(&shared.context).await)
-    };
-    let (_spare, dialled) = guarded("the dial", shared.dial_limit(), dial).await?;
-    let connection = dialled.map_err(|error| as_dial_error(error.cast()))?;
+    let limit = shared.config().connect_timeout;
+    let _spare = guarded("an earlier inquiry", limit, shared.context.spare()).await?;
+    let connection = shared.dial().await?;
     shared.close(connection).await;
     Ok(())
 }

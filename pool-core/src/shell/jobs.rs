@@ -55,33 +55,30 @@ pub(super) fn spawn<B: Backend>(
 
 impl<B: Backend> Errand<B> {
     async fn dial(mut self) {
-        let shared = &*self.shared;
-        let (kept, slot) = (&mut self.connection, self.slot);
-        let dial = async {
-            let connection = shared.backend.dial(&shared.context).await;
-            let pooled = Pooled {
-                connection: connection.map_err(Error::cast)?,
-                slot,
-                timed: false,
-            };
-            let connection = &mut kept.insert(Box::new(pooled)).connection;
-            shared.run_hooks(Moment::AfterConnect, connection).await?;
-            shared.backend.settle(connection).await.map_err(Error::cast)
-        };
-        let result = match guarded("the dial", shared.dial_limit(), dial).await {
-            Ok(Ok(limits)) => Ok(limits),
-            Ok(Err(error)) => {
-                self.say_goodbye().await;
-                Err(error)
-            }
-            Err(interrupted) => {
-                self.drop_connection();
-                Err(interrupted)
-            }
-        };
+        let result = self.open().await;
+        if result.is_err() {
+            self.say_goodbye().await;
+        }
         let connection = self.connection.take();
         let result = result.map(|limits| (connection.expect("a dial has succeeded"), limits));
         self.report(|machine, slot| machine.dialled(slot, result.map_err(as_dial_error)));
+    }
+
+    async fn open(&mut self) -> Result<ServerLimits, Error> {
+        let shared = &*self.shared;
+        let pooled = self.connection.insert(Box::new(Pooled {
+            connection: shared.dial().await?,
+            slot: self.slot,
+            timed: false,
+        }));
+        let set_up = async {
+            let connection = &mut pooled.connection;
+            shared.run_hooks(Moment::AfterConnect, connection).await?;
+            shared.backend.settle(connection).await.map_err(Error::cast)
+        };
+        let limit = shared.config().connect_timeout;
+        let ended = guarded("a new connection's setup", limit, set_up).await;
+        ended.inspect_err(|_| self.drop_connection())?
     }
 
     async fn service(mut self, service: Service) {
@@ -131,8 +128,11 @@ impl<B: Backend> Errand<B> {
 }
 
 impl<B: Backend> Shared<B> {
-    pub(super) fn dial_limit(&self) -> Duration {
-        (self.config().connect_timeout + HOST_SLACK) * self.backend.dial_rounds().max(1)
+    pub(super) async fn dial(&self) -> Result<B::Connection, Error> {
+        let limit = self.config().connect_timeout + HOST_SLACK;
+        let dial = async { self.backend.dial(&self.context).await };
+        let dialled = guarded("the dial", limit * self.backend.dial_rounds(), dial).await?;
+        dialled.map_err(|error| as_dial_error(error.cast()))
     }
 
     pub(super) async fn close(&self, connection: B::Connection) {
@@ -206,7 +206,7 @@ pub(super) async fn guarded<T>(
 }
 
 /// A caller that never had a connection must not be told that its statement failed.
-pub(super) fn as_dial_error(error: Error) -> Error {
+fn as_dial_error(error: Error) -> Error {
     if error.kind().is_permanent() || error.kind() == ErrorKind::Unavailable {
         error
     } else {

@@ -22,16 +22,27 @@ thread_local! {
 /// bottleneck, cores do better to take turns of many steps than to alternate. A service that runs
 /// queries collides rarely, and pays only the shortest pause.
 #[repr(align(128))]
-pub(super) struct Lock<T>(Mutex<T>);
+pub(super) struct Lock<T> {
+    mutex: Mutex<T>,
+    #[cfg(test)]
+    gate: super::model_checks::Gate,
+}
 
 impl<T> Lock<T> {
     pub(super) fn new(value: T) -> Self {
-        Self(Mutex::new(value))
+        Self {
+            mutex: Mutex::new(value),
+            #[cfg(test)]
+            gate: super::model_checks::Gate::new(),
+        }
     }
 
-    #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.try_lock().unwrap_or_else(|| self.lock_after_pause())
+    #[inline(always)]
+    pub(super) fn with<R>(&self, step: impl FnOnce(&mut T) -> R) -> R {
+        #[cfg(test)]
+        let _turn = self.gate.enter();
+        let guard = self.mutex.try_lock();
+        step(&mut guard.unwrap_or_else(|| self.lock_after_pause()))
     }
 
     #[cold]
@@ -45,6 +56,6 @@ impl<T> Lock<T> {
             std::hint::spin_loop();
         }
         LAST_PAUSE.set(Some((began + pause, pause)));
-        self.0.lock()
+        self.mutex.lock()
     }
 }

@@ -115,10 +115,8 @@ impl<B: Backend> Shared<B> {
 
     #[inline(always)]
     fn step<R>(&self, input: impl FnOnce(&mut PoolMachine<B>) -> R) -> R {
-        let mut machine = self.machine.lock();
-        let output = input(&mut machine);
-        let effects = machine.take_effects();
-        drop(machine);
+        let (output, effects) =
+            (self.machine).with(|machine| (input(machine), machine.take_effects()));
         if let Some(effects) = effects {
             self.perform(effects);
         }

@@ -4,6 +4,7 @@ use std::future::Future;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::time::Duration;
 
 use humantime::format_duration;
@@ -15,7 +16,10 @@ use crate::{Error, ErrorKind};
 
 /// How many addresses of one name a dial tries.
 const MOST_ADDRESSES: usize = 8;
-/// How long a host that let a deadline pass is tried after the others.
+/// A host counts as silent after this part of its deadline, so that a dial which joins a hanging one
+/// begins elsewhere.
+const HEAD_START_DIVISOR: u32 = 10;
+/// How long a silent host is tried after the others.
 const SHUN_FOR: Duration = Duration::from_secs(60);
 
 /// A driver's part in a dial. Each future may be dropped at its deadline.
@@ -70,8 +74,18 @@ pub struct Route {
 struct Memory {
     /// The host that last had the wanted role.
     favourite: Option<usize>,
-    /// Hosts and addresses that let a deadline pass, and when.
+    /// Hosts and addresses that keep or kept a dial waiting, and when.
     silent: Vec<(usize, Option<Endpoint>, Instant)>,
+}
+
+impl Memory {
+    fn note(&mut self, host: usize, endpoint: Option<&Endpoint>, is_silent: bool) {
+        (self.silent).retain(|(h, at, _)| (*h, at.as_ref()) != (host, endpoint));
+        if is_silent {
+            self.favourite.take_if(|favourite| *favourite == host);
+            self.silent.push((host, endpoint.cloned(), Instant::now()));
+        }
+    }
 }
 
 enum Visit<C> {
@@ -280,7 +294,7 @@ impl Route {
         }
     }
 
-    /// Runs one step under its deadline, and remembers who let that pass.
+    /// Runs one step under its deadline, and remembers who keeps it waiting.
     async fn watch<T>(
         &self,
         host: usize,
@@ -288,14 +302,15 @@ impl Route {
         timeout: Duration,
         step: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let outcome = tokio::time::timeout(timeout, step).await;
-        let mut memory = self.memory.lock();
-        (memory.silent).retain(|(h, at, _)| (*h, at.as_ref()) != (host, endpoint));
-        outcome.unwrap_or_else(|_| {
-            memory.favourite.take_if(|favourite| *favourite == host);
-            (memory.silent).push((host, endpoint.cloned(), Instant::now()));
-            Err(timed_out(timeout))
-        })
+        let mut step = pin!(step);
+        let head_start = timeout / HEAD_START_DIVISOR;
+        let mut outcome = tokio::time::timeout(head_start, &mut step).await;
+        if outcome.is_err() {
+            self.memory.lock().note(host, endpoint, true);
+            outcome = tokio::time::timeout(timeout - head_start, step).await;
+        }
+        self.memory.lock().note(host, endpoint, outcome.is_err());
+        outcome.unwrap_or_else(|_| Err(timed_out(timeout)))
     }
 
     fn reached<C>(&self, connection: C, endpoint: &Endpoint, second_best: bool) -> Reached<C> {

@@ -161,6 +161,22 @@ async fn a_silent_host_or_address_costs_one_deadline_and_then_goes_last_for_a_wh
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_dial_that_joins_a_hanging_one_begins_elsewhere() {
+    let (network, route) = (Network::of(&[Primary, Standby]), route("n1,n2", None));
+    network.dial(&route).await.unwrap();
+    network.set(1, Silent);
+    network.set(2, Primary);
+    let joiner = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        network.dial(&route).await
+    };
+    tokio::select! {
+        _ = network.dial(&route) => panic!("the first dial hangs for longer"),
+        joined = joiner => assert_eq!(joined.unwrap().0, [2]),
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_dial_ends_within_its_rounds() {
     let network = Network::of(&[Silent; 10]);
     let (route, start) = (

@@ -1,43 +1,37 @@
 //! Collects what the pool logs.
 
-use std::fmt::{Debug, Write};
-use std::sync::Arc;
+use std::fmt::Debug;
 
 use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
-use tracing::subscriber::DefaultGuard;
 use tracing::{Event, Metadata, Subscriber};
 
-/// Every field of every event and span on this thread, at any level, until it is dropped.
-#[derive(Debug)]
-pub struct Logs {
-    text: Arc<Mutex<String>>,
-    _guard: DefaultGuard,
-}
+static TEXT: Mutex<String> = Mutex::new(String::new());
 
-struct Collector(Arc<Mutex<String>>);
+/// Every field of every event and span in this process, at any level.
+#[derive(Debug)]
+pub struct Logs(());
+
+struct Collector;
 
 impl Logs {
-    /// Starts collecting.
+    /// Starts collecting, unless another test has.
     pub fn collect() -> Self {
-        let text = Arc::<Mutex<String>>::default();
-        let _guard = tracing::subscriber::set_default(Collector(Arc::clone(&text)));
-        Self { text, _guard }
+        // A subscriber for one thread would miss call sites that another thread reaches first.
+        let _ = tracing::subscriber::set_global_default(Collector);
+        Self(())
     }
 
     /// All so far.
     pub fn text(&self) -> String {
-        self.text.lock().clone()
+        TEXT.lock().clone()
     }
 }
 
-impl Collector {
-    fn visitor(&self) -> impl FnMut(&Field, &dyn Debug) {
-        |field: &Field, value: &dyn Debug| {
-            writeln!(self.0.lock(), "{field}={value:?}").expect("write to a string");
-        }
-    }
+fn write(field: &Field, value: &dyn Debug) {
+    let line = format!("{field}={value:?}\n");
+    TEXT.lock().push_str(&line);
 }
 
 impl Subscriber for Collector {
@@ -46,16 +40,16 @@ impl Subscriber for Collector {
     }
 
     fn new_span(&self, span: &Attributes<'_>) -> Id {
-        span.record(&mut self.visitor());
+        span.record(&mut write);
         Id::from_u64(1)
     }
 
     fn record(&self, _: &Id, values: &Record<'_>) {
-        values.record(&mut self.visitor());
+        values.record(&mut write);
     }
 
     fn event(&self, event: &Event<'_>) {
-        event.record(&mut self.visitor());
+        event.record(&mut write);
     }
 
     fn record_follows_from(&self, _: &Id, _: &Id) {}

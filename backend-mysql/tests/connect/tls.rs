@@ -1,0 +1,215 @@
+use std::process::Command;
+use std::time::Duration;
+
+use millpond_mysql::ErrorKind::{Config, Rejected, Unavailable};
+use millpond_mysql::mysql_async::{Opts, OptsBuilder, SslOpts};
+use millpond_mysql::{Error, Pool, Target};
+use millpond_testkit::{Authority, Fault, Kind, Program, Relay, Server, is_second_run, run_again};
+
+use crate::{ask, assert_fails};
+
+const CIPHER: &str = "SHOW SESSION STATUS LIKE 'Ssl_cipher'";
+
+fn word(cipher: &str) -> &'static str {
+    if cipher.is_empty() { "plain" } else { "TLS" }
+}
+
+async fn encryption(target: impl Into<Target>) -> Result<&'static str, Error> {
+    let pool = Pool::builder(target).connect().await?;
+    let (_, cipher): (String, String) = pool.query_first(CIPHER).await?.unwrap();
+    Ok(word(&cipher))
+}
+
+/// "TLS", "plain" or "refused", after making sure that Oracle's client fares the same.
+async fn outcome(server: &Server, options: &[String]) -> &'static str {
+    let client = Command::new(Program::OracleMysqlClient.path())
+        .env_clear()
+        .env("MYSQL_PWD", server.account().password)
+        .args([
+            "--no-defaults",
+            "-BN",
+            "-uapp",
+            "-h127.0.0.1",
+            "--get-server-public-key",
+        ])
+        .args([&format!("-P{}", server.addr().port()), "-e", CIPHER])
+        .args(options.iter().map(|option| format!("--{option}")))
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&client.stdout);
+    let theirs = printed
+        .split_once('\t')
+        .map_or("refused", |(_, cipher)| word(cipher.trim()));
+    let ours = encryption(format!("{}?{}", server.url(), options.join("&"))).await;
+    let complaint = String::from_utf8_lossy(&client.stderr);
+    assert_eq!(
+        *ours.as_ref().unwrap_or(&"refused"),
+        theirs,
+        "{options:?}\n{ours:?}\n{complaint}"
+    );
+    if let Err(error) = ours {
+        assert!(
+            matches!(error.kind(), Rejected | Config),
+            "{options:?}: {error:?}"
+        );
+    }
+    theirs
+}
+
+#[tokio::test]
+#[ignore = "needs MySQL and the mysql client"]
+async fn every_mode_fares_as_oracles_client_does_with_every_certificate() {
+    let authority = Authority::new("authority");
+    let servers = authority.four_servers(Kind::Mysql).await;
+    // Against a good, a wrong-name and an untrusted certificate, and no TLS.
+    let table = [
+        ("", false, "TLS TLS TLS plain"),
+        ("DISABLED", false, "plain plain plain plain"),
+        ("PREFERRED", false, "TLS TLS TLS plain"),
+        ("REQUIRED", false, "TLS TLS TLS refused"),
+        ("VERIFY_CA", false, "refused refused refused refused"),
+        ("VERIFY_IDENTITY", false, "refused refused refused refused"),
+        ("", true, "TLS TLS refused refused"),
+        ("DISABLED", true, "plain plain plain plain"),
+        ("PREFERRED", true, "TLS TLS TLS plain"),
+        ("REQUIRED", true, "TLS TLS TLS refused"),
+        ("VERIFY_CA", true, "TLS TLS refused refused"),
+        ("VERIFY_IDENTITY", true, "TLS refused refused refused"),
+    ];
+    for (mode, has_root, expected) in table {
+        let root = has_root.then(|| format!("ssl-ca={}", authority.root_file()));
+        let mode = (!mode.is_empty()).then(|| format!("ssl-mode={mode}"));
+        let options: Vec<_> = root.into_iter().chain(mode).collect();
+        let mut found = Vec::new();
+        for (_, server) in &servers {
+            found.push(outcome(server, &options).await);
+        }
+        assert_eq!(found.join(" "), expected, "{options:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs MySQL and the mysql client"]
+async fn a_client_certificate_logs_in() {
+    let authority = Authority::new("authority");
+    let identity = authority.issue("server", &[]);
+    let server = authority.server(Kind::Mysql, Some(&identity)).start().await;
+    server.admin().execute("ALTER USER app REQUIRE X509").await;
+    let root = authority.root_file();
+    let with = |issuer: &Authority| {
+        let client = issuer.issue("app", &[]);
+        [
+            format!("ssl-ca={root}"),
+            format!(
+                "ssl-cert={}",
+                authority.file("client.crt", client.certificate)
+            ),
+            format!("ssl-key={}", authority.file("client.key", client.key)),
+        ]
+    };
+    assert_eq!(outcome(&server, &[]).await, "refused");
+    assert_eq!(
+        outcome(&server, &with(&Authority::new("stranger"))).await,
+        "refused"
+    );
+    assert_eq!(outcome(&server, &with(&authority)).await, "TLS");
+
+    let path = |name| authority.folder().join(name).into();
+    let client =
+        millpond_mysql::mysql_async::ClientIdentity::new(path("client.crt"), path("client.key"));
+    let ssl = SslOpts::default()
+        .with_root_certs(vec![path("root.pem")])
+        .with_client_identity(Some(client))
+        .with_danger_skip_domain_validation(true);
+    let opts = OptsBuilder::from_opts(Opts::from_url(&server.url()).unwrap())
+        .ssl_opts(ssl)
+        .after_connect(|_| Box::pin(async { Ok(tokio::spawn(async {}).await.unwrap()) }));
+    assert_eq!(encryption(opts).await.unwrap(), "TLS");
+
+    let mistakes = [
+        (format!("ssl-cert={root}"), "needs `ssl-key`"),
+        (format!("ssl-ca={root}.missing"), "cannot read ssl-ca"),
+        (
+            format!("ssl-mode=REQUIRED&socket={}", server.socket().display()),
+            "unix socket",
+        ),
+    ];
+    for (option, words) in mistakes {
+        assert_fails(
+            ask(format!("{}?{option}", server.url()), "1").await,
+            Config,
+            words,
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs MySQL"]
+async fn a_server_without_tls_is_asked_once_and_again_when_it_insists() {
+    let authority = Authority::new("authority");
+    let identity = authority.issue("server", &[]);
+    let secure = authority.server(Kind::Mysql, Some(&identity));
+    let (plain, secure) = tokio::join!(
+        authority.server(Kind::Mysql, None).start(),
+        secure.option("require-secure-transport", "ON").start(),
+    );
+    let relay = Relay::to(plain.addr());
+    let pool = Pool::connect(plain.account().url_via(relay.addr()))
+        .await
+        .unwrap();
+    let _held = (pool.acquire().await.unwrap(), pool.acquire().await.unwrap());
+    assert_eq!(relay.dials(), 3);
+
+    relay.retarget(secure.addr());
+    let (_, cipher): (String, String) = pool.query_first(CIPHER).await.unwrap().unwrap();
+    assert_eq!(word(&cipher), "TLS");
+}
+
+#[tokio::test]
+#[ignore = "needs MySQL"]
+async fn a_failed_or_abandoned_handshake_makes_no_task_panic() {
+    if !is_second_run() {
+        return run_again(
+            "tls::a_failed_or_abandoned_handshake_makes_no_task_panic",
+            &[],
+        );
+    }
+    // As in a program that is built with `panic = "abort"`.
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::exit(1);
+    }));
+    let authority = Authority::new("authority");
+    let identity = authority.issue("server", &[]);
+    let server = authority.server(Kind::Mysql, Some(&identity)).start().await;
+    let relay = Relay::to(server.addr());
+    let url = server.account().url_via(relay.addr()) + "?pool_outage_grace=0s";
+    let untrusted = format!("{url}&ssl-mode=VERIFY_IDENTITY");
+    assert_fails(ask(untrusted, "1").await, Rejected, "UnknownIssuer");
+
+    // The greeting arrives in time, and the reply to the TLS hello does not.
+    relay.future(Fault::Delay(Duration::from_secs(1)));
+    let slow = format!("{url}&pool_connect_timeout=2s");
+    assert_fails(ask(slow, "1").await, Unavailable, "no answer");
+    millpond_testkit::eventually("the sockets are closed", async || relay.open() == 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs MySQL"]
+async fn tls_that_rustls_cannot_use_is_passed_over_only_by_the_default_mode() {
+    let authority = Authority::new("authority");
+    let identity = authority.issue("server", &[]).as_version_1();
+    let server = Server::builder(Kind::Mysql)
+        .file("both.pem", identity.certificate + &identity.key)
+        .option("ssl-cert", "{folder}/both.pem")
+        .option("ssl-key", "{folder}/both.pem");
+    let (server, logs) = (server.start().await, millpond_testkit::Logs::collect());
+    let url = server.url();
+    assert_eq!(encryption(&url).await.unwrap(), "plain");
+    assert!(logs.text().contains("not encrypted"));
+    assert_fails(
+        ask(url + "?ssl-mode=REQUIRED", "1").await,
+        Rejected,
+        "UnsupportedCertVersion",
+    );
+}

@@ -1,0 +1,31 @@
+//! From a URL to a working pool, on real servers.
+
+mod credentials;
+mod hosts;
+mod loss;
+#[cfg(feature = "tls")]
+mod tls;
+
+use millpond_postgres::{Error, Pool, Target};
+
+/// Connects, and returns one value as text.
+async fn ask(target: impl Into<Target>, value: &str) -> Result<String, Error> {
+    let pool = Pool::builder(target).connect().await?;
+    let row = pool
+        .query_one(&format!("SELECT ({value})::text"), &[])
+        .await?;
+    Ok(row.get(0))
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(
+    outcome: Result<T, Error>,
+    kind: millpond_postgres::ErrorKind,
+    words: &str,
+) {
+    let error = outcome.unwrap_err();
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "{error:?}"
+    );
+}

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, watch};
-use tokio::time::sleep_until;
+use tokio::time::{sleep, sleep_until};
 
 /// How much of what the client sent is remembered.
 const TAIL: usize = 4096;
@@ -24,7 +24,7 @@ pub enum Fault {
     Delay(Duration),
     /// Holds traffic until the connection is this old: a slow handshake.
     SlowStart(Duration),
-    /// Forwards in writes of at most this many bytes.
+    /// Forwards in writes of at most this many bytes, with a pause every 16 KiB or less.
     Fragment(usize),
     /// Keeps traffic in both directions until the fault is replaced.
     Hold,
@@ -246,7 +246,11 @@ impl Link {
                 Fault::SlowStart(age) if self.times().accepted.elapsed() < age => {
                     sleep_until((self.times().accepted + age).into()).await
                 }
-                Fault::Fragment(size) => piece_size = size,
+                Fault::Fragment(size) => {
+                    piece_size = size;
+                    // Or a busy client would find the whole of a long reply waiting.
+                    sleep(Duration::from_millis(1)).await;
+                }
                 _ => {}
             }
             for piece in bytes.chunks(piece_size) {

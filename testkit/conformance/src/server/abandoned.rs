@@ -96,7 +96,7 @@ pub async fn a_late_cancel_hits_no_other_statement<S: ServerSubject>() {
     });
     eventually("the cancel is under way", async || rig.relay.dials() > 2).await;
     sleep(ms(1000)).await;
-    assert_eq!(rig.running(&ends_by_itself).await, []);
+    assert_eq!(rig.running(&ends_by_itself).await, [0; 0]);
     rig.relay.all(Fault::None);
     drop(_quiet);
     eventually("the cancel has arrived", async || rig.relay.open() == 2).await;

@@ -1,6 +1,7 @@
 //! Cases for the pools that talk to a server.
 
 pub mod abandoned;
+mod adapter;
 pub mod failover;
 pub mod hand_over;
 pub mod lifecycle;

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::load::{Call, Load, failures};
 use super::rig::{insert, value};
-use super::{Rig, ServerSubject};
+use super::{Queries, Rig, ServerSubject};
 use crate::pool::{at_rest, counts_agree, hold, sized};
 use crate::timing::{busy, ms, quiet, within};
 use crate::{Lease, Site};
@@ -121,10 +121,14 @@ pub async fn the_second_request_succeeds_however_many_connections_died<S: Server
     rig.create("CREATE TABLE t (n int)").await;
     // Every connection is still trusted, and gives no sign of its death until it is used.
     let pool: S = rig.relayed(sized(20).trust_window(PATIENCE)).await;
+    // A statement that has yet to be prepared would simply be tried on another connection.
+    for mut lease in hold(&pool, 20).await {
+        lease.query(&insert(1)).await.unwrap();
+    }
     rig.relay.existing(Fault::CutReply);
-    pool.execute(&insert(0)).await.unwrap_err();
-    for n in 1..=20 {
-        pool.execute(&insert(n)).await.unwrap();
+    pool.execute(&insert(1)).await.unwrap_err();
+    for _ in 0..20 {
+        pool.execute(&insert(1)).await.unwrap();
     }
 }
 

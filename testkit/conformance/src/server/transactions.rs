@@ -95,7 +95,7 @@ pub async fn a_write_whose_reply_is_lost_is_not_replayed<S: ServerSubject>() {
         let (fault, increments) = if way < 3 {
             (Fault::CutReply, 1)
         } else {
-            (Fault::CutReplyTo("COMMIT"), 2)
+            (Fault::CutReplyTo(rig.pick("COMMIT\0", "COMMIT")), 2)
         };
         let call = async || match way {
             0 => pool.execute(increment).await,
@@ -249,7 +249,7 @@ pub async fn a_migration_causes_no_hidden_retry_inside_a_transaction<S: ServerSu
     // PostgreSQL refuses the stale statement and drops the transaction; MySQL prepares it anew.
     if S::KIND == Kind::Postgres {
         assert!(rows.is_err() && commit.is_err(), "{rows:?} {commit:?}");
-        assert_eq!(rig.stored().await, []);
+        assert_eq!(rig.stored().await, [0; 0]);
     } else {
         assert_eq!(rows.unwrap(), [["1", "2"]]);
         commit.unwrap();

@@ -1,0 +1,38 @@
+//! The conformance suite, on a real MariaDB or MySQL server.
+
+use millpond_mysql::Error;
+use millpond_mysql::mysql_async::prelude::Queryable;
+use millpond_mysql::mysql_async::{Conn, Row, Value};
+use millpond_testkit::Kind;
+
+millpond_conformance::adapt_backend!(
+    millpond_mysql, Kind::Mysql,
+    query: |on, sql| if is_preparable(sql) { on.exec(sql, ()).await } else { on.query(sql).await }.map(texts),
+    execute: |on, sql| on.exec_drop(sql, ()).await,
+    raw: raw,
+);
+
+mod mysql {
+    millpond_conformance::pool_cases!(super::Adapted, #[ignore = "needs a MySQL server"]);
+    millpond_conformance::server_cases!(super::Adapted, #[ignore = "needs a MySQL server"]);
+}
+
+fn is_preparable(sql: &str) -> bool {
+    ["SELECT", "INSERT", "UPDATE"]
+        .iter()
+        .any(|verb| sql.starts_with(verb))
+}
+
+fn texts(rows: Vec<Row>) -> Rows {
+    let text = |value| match value {
+        Value::Bytes(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+        other => other.as_sql(false),
+    };
+    rows.into_iter()
+        .map(|row| row.unwrap().into_iter().map(text).collect())
+        .collect()
+}
+
+async fn raw(conn: &mut Conn, sql: &str) -> std::result::Result<Rows, Error> {
+    Ok(texts(conn.query(sql).await?))
+}

@@ -1,0 +1,43 @@
+//! The conformance suite, on a real PostgreSQL server.
+
+use millpond_postgres::tokio_postgres::{Client, SimpleQueryMessage};
+use millpond_postgres::{Error, Row};
+use millpond_testkit::Kind;
+
+millpond_conformance::adapt_backend!(
+    millpond_postgres, Kind::Postgres,
+    query: |on, sql| on.query(sql, &[]).await.map(|rows| rows.iter().map(texts).collect()),
+    execute: |on, sql| on.execute(sql, &[]).await,
+    raw: raw,
+);
+
+mod postgres {
+    millpond_conformance::pool_cases!(super::Adapted, #[ignore = "needs a PostgreSQL server"]);
+    millpond_conformance::server_cases!(super::Adapted, #[ignore = "needs a PostgreSQL server"]);
+}
+
+fn texts(row: &Row) -> Vec<String> {
+    let text = |column: usize| match row.columns()[column].type_().name() {
+        "int4" => row.get::<_, i32>(column).to_string(),
+        "int8" => row.get::<_, i64>(column).to_string(),
+        _ => row.get(column),
+    };
+    (0..row.len()).map(text).collect()
+}
+
+async fn raw(client: &mut Client, sql: &str) -> std::result::Result<Rows, Error> {
+    let texts = |message| match message {
+        SimpleQueryMessage::Row(row) => Some(
+            (0..row.len())
+                .map(|column| row.get(column).unwrap_or("NULL").to_owned())
+                .collect(),
+        ),
+        _ => None,
+    };
+    Ok(client
+        .simple_query(sql)
+        .await?
+        .into_iter()
+        .filter_map(texts)
+        .collect())
+}

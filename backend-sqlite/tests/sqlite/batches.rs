@@ -187,8 +187,9 @@ async fn no_closure_runs_more_than_three_times() {
     let write = |n: usize| {
         let runs = Arc::clone(&runs);
         start(db.write(move |tx| {
-            // The last spoils the batch, and each of the others spoils its own replay.
-            if runs[n].fetch_add(1, Ordering::Relaxed) == 1 && n > 5 || n == 11 {
+            // One write spoils the batch, another its replay, and a third the run after that.
+            let run = runs[n].fetch_add(1, Ordering::Relaxed);
+            if [(11, 0), (8, 1), (4, 2)].contains(&(n, run)) {
                 tx.execute_batch("PRAGMA cache_size = 100")?;
             }
             insert(n as i64)(tx)

@@ -106,9 +106,15 @@ impl Database {
         };
         wait_until(&connection, deadline)?;
         // The defaults come last, because `key` and `page_size` work only on an untouched file.
-        let read_only = connection.is_readonly(MAIN_DB)?;
+        let mut read_only = connection.is_readonly(MAIN_DB)?;
         if !read_only && !sets("journal_mode") && (first || role == Role::Writer) {
-            set_patiently(&connection, "journal_mode", "wal", deadline).map_err(explain)?;
+            match set_patiently(&connection, "journal_mode", "wal", deadline) {
+                // The file may be written, but its folder may not, so it can have no journal.
+                Err(error) if error.sqlite_error_code() == Some(ErrorCode::ReadOnly) => {
+                    read_only = true
+                }
+                outcome => outcome.map_err(explain)?,
+            }
         }
         for (name, value) in [
             ("synchronous", "full".to_owned()),

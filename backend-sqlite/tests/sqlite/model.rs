@@ -184,10 +184,8 @@ impl Script {
 
 /// Without the place in the SQL, which only a statement that was not cached has.
 fn message(error: &rusqlite::Error) -> String {
-    match error {
-        rusqlite::Error::SqlInputError { msg, .. } => msg.clone(),
-        other => other.to_string(),
-    }
+    let text = error.to_string();
+    text.split(" in ").take(1).collect()
 }
 
 fn outcome(result: Result<Vec<String>>) -> Outcome {

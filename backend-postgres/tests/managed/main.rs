@@ -1,0 +1,10 @@
+//! Managed calls and raw access on a real PostgreSQL server: what the conformance suite leaves out.
+
+mod cache;
+mod calls;
+mod pooler;
+mod raw;
+mod round_trips;
+mod slow_calls;
+mod support;
+mod transactions;

@@ -1,0 +1,99 @@
+use std::time::Duration;
+
+use millpond_postgres::Pool;
+use millpond_testkit::{Fault, eventually};
+
+use crate::support::Fixture;
+
+const WRITE: &str = "INSERT INTO t DEFAULT VALUES";
+
+/// The round trips of `work`, once it is warm, and of the clean-up after it.
+async fn warm_cost(fixture: &Fixture, db: &Pool, work: impl AsyncFn()) -> usize {
+    let mut cost = 0;
+    for _ in 0..2 {
+        let before = fixture.relay.round_trips();
+        work().await;
+        eventually("it is idle", async || db.stats().connections.idle == 1).await;
+        cost = fixture.relay.round_trips() - before;
+    }
+    cost
+}
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server"]
+async fn each_kind_of_use_costs_the_fewest_round_trips() {
+    let fixture = Fixture::new().await;
+    let function = "CREATE FUNCTION mine() RETURNS int4 LANGUAGE sql AS 'SELECT 1'; \
+                    CREATE FUNCTION harmless() RETURNS int4 LANGUAGE sql AS 'SELECT 1'";
+    fixture.admin.execute_as_owner(function).await;
+    let db = fixture.builder().harmless_functions(["harmless"]);
+    let db = db.connect().await.unwrap();
+    // Long enough for requests that are sent together to count as one.
+    fixture.relay.all(Fault::Delay(Duration::from_millis(20)));
+    let call = async |sql| drop(db.query(sql, &[]).await.unwrap());
+    let on_lease = async || drop(db.acquire().await.unwrap().query(WRITE, &[]).await.unwrap());
+    let raw = async || drop(db.acquire().await.unwrap().simple_query("").await.unwrap());
+    let transaction = async |first| {
+        let tx = db.begin().await.unwrap();
+        for sql in [first, WRITE, WRITE] {
+            tx.execute(sql, &[]).await.unwrap();
+        }
+        tx.commit().await.unwrap();
+    };
+    let tenant = "SELECT set_config('app.tenant', '7', true)";
+    let empty = async || db.begin().await.unwrap().commit().await.unwrap();
+    let costs = [
+        (
+            "a write",
+            warm_cost(&fixture, &db, async || call(WRITE).await).await,
+            1,
+        ),
+        (
+            "a write on a lease",
+            warm_cost(&fixture, &db, on_lease).await,
+            1,
+        ),
+        (
+            "a harmless function",
+            warm_cost(&fixture, &db, async || call("SELECT harmless()").await).await,
+            1,
+        ),
+        (
+            "another function",
+            warm_cost(&fixture, &db, async || call("SELECT mine()").await).await,
+            2,
+        ),
+        ("raw access", warm_cost(&fixture, &db, raw).await, 2),
+        (
+            "three statements",
+            warm_cost(&fixture, &db, async || transaction(WRITE).await).await,
+            4,
+        ),
+        (
+            "a local setting",
+            warm_cost(&fixture, &db, async || transaction(tenant).await).await,
+            4,
+        ),
+        (
+            "an empty transaction",
+            warm_cost(&fixture, &db, empty).await,
+            0,
+        ),
+    ];
+    for (what, cost, expected) in costs {
+        assert_eq!(cost, expected, "{what}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server"]
+async fn setup_adds_only_its_own_round_trip_to_a_reset() {
+    let fixture = Fixture::new().await;
+    let db = fixture.builder().after_connect(|client| {
+        Box::pin(async { Ok(client.batch_execute("SET lock_timeout = 5000").await?) })
+    });
+    let db = db.connect().await.unwrap();
+    fixture.relay.all(Fault::Delay(Duration::from_millis(20)));
+    let raw = async || drop(db.acquire().await.unwrap().simple_query("").await.unwrap());
+    assert_eq!(warm_cost(&fixture, &db, raw).await, 3);
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millpond_core::{Error, Settings, Stats};
+use millpond_core::{Error, Health, Settings, Stats};
 
 /// The outcome of a call, whatever the driver.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -32,6 +32,7 @@ pub trait Subject: Clone + Send + Sync + 'static {
     #[track_caller]
     fn acquire(&self) -> impl Future<Output = Result<Self::Lease>> + Send;
     fn stats(&self) -> Stats;
+    fn health(&self) -> impl Future<Output = Health> + Send;
     fn resize(&self, max_size: usize);
     fn retire_all(&self);
     fn close(&self, deadline: Duration) -> impl Future<Output = Result<()>> + Send;
@@ -72,6 +73,10 @@ macro_rules! pool_methods {
 
         fn stats(&self) -> millpond_core::Stats {
             self.0.stats()
+        }
+
+        async fn health(&self) -> millpond_core::Health {
+            self.0.health().await
         }
 
         fn resize(&self, max_size: usize) {

@@ -24,7 +24,7 @@ pub enum Fault {
     Delay(Duration),
     /// Holds traffic until the connection is this old: a slow handshake.
     SlowStart(Duration),
-    /// Forwards in writes of at most this many bytes, with a pause every 16 KiB or less.
+    /// Forwards in writes of at most this many bytes, about a millisecond apart.
     Fragment(usize),
     /// Keeps traffic in both directions until the fault is replaced.
     Hold,
@@ -118,7 +118,8 @@ impl Link {
         self.0.seen.lock().times
     }
 
-    /// How often a reply has followed a request.
+    /// How often a reply has followed a request. Pipelined requests reliably count as one only
+    /// under a [`Fault::Delay`].
     pub fn round_trips(&self) -> usize {
         self.0.seen.lock().round_trips
     }
@@ -221,10 +222,14 @@ impl Link {
                 seen.tail.drain(..excess);
             }
             Direction::Reply if bytes.is_empty() => seen.times.server_closed = Some(Instant::now()),
-            Direction::Reply => {
-                seen.round_trips += usize::from(std::mem::take(&mut seen.awaiting_reply))
-            }
+            Direction::Reply => {}
         }
+    }
+
+    fn record_delivery(&self) {
+        let mut seen = self.0.seen.lock();
+        seen.times.last_reply = Some(Instant::now());
+        seen.round_trips += usize::from(std::mem::take(&mut seen.awaiting_reply));
     }
 
     async fn write(
@@ -246,18 +251,18 @@ impl Link {
                 Fault::SlowStart(age) if self.times().accepted.elapsed() < age => {
                     sleep_until((self.times().accepted + age).into()).await
                 }
-                Fault::Fragment(size) => {
-                    piece_size = size;
-                    // Or a busy client would find the whole of a long reply waiting.
-                    sleep(Duration::from_millis(1)).await;
-                }
+                Fault::Fragment(size) => piece_size = size,
                 _ => {}
             }
             for piece in bytes.chunks(piece_size) {
                 if is_reply {
-                    self.0.seen.lock().times.last_reply = Some(Instant::now());
+                    self.record_delivery();
                 }
                 to.write_all(piece).await?;
+                if piece.len() == piece_size {
+                    // Or the pieces would join up again in the receiver's buffer.
+                    sleep(Duration::from_millis(1)).await;
+                }
             }
         }
         // Dropping the half passes the close on.

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use millpond_core::ErrorKind;
 use millpond_testkit::{Fault, Kind, PATIENCE, Server, eventually};
 use tokio::runtime::Handle;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::load::Load;
 use super::rig::{Path, value};
@@ -146,4 +146,38 @@ pub async fn a_cancel_that_outlives_the_server_hits_no_other_session<S: ServerSu
         assert_eq!(value(outcome), "0");
         assert_eq!(value(lease.query("SELECT 1").await), "1");
     }
+}
+
+pub async fn a_storm_of_abandoned_queries_stays_within_the_size<S: ServerSubject>() {
+    let rig = S::site().await;
+    let pool: S = rig.direct(sized(5)).await;
+    let _busy = busy().await;
+    let ten_minutes = rig.sleep(600.);
+    let sql = ten_minutes.clone();
+    let load = Load::start(&pool, 30, ms(0), move |pool, caller, _| {
+        let sql = sql.clone();
+        async move {
+            let call = async {
+                Path::BOTH[caller % 2]
+                    .run(&mut pool.acquire().await?, &sql)
+                    .await
+            };
+            timeout(ms(100), call).await.unwrap_or(Ok(Vec::new()))
+        }
+    });
+    let mut most = 0;
+    eventually("forty queries have been abandoned", async || {
+        most = most.max(rig.running(&ten_minutes).await.len());
+        pool.stats().totals.closed.total() >= 40
+    })
+    .await;
+    load.stop_without_failures().await;
+    // A cancelled session takes a moment to end, but they must not pile up.
+    assert!(most <= 10, "{most} queries ran at once");
+    at_rest(&pool).await;
+    let stopped = eventually("every query is stopped", async || {
+        rig.running(&ten_minutes).await.is_empty()
+    });
+    within(ms(2000), "stopping the last", stopped).await;
+    counts_agree(&pool, &rig).await;
 }

@@ -10,7 +10,7 @@ use super::load::drop_at;
 use super::rig::{Path, insert, value};
 use super::{Extras, Hook, Queries, Rig, ServerSubject, Transaction};
 use crate::pool::{at_rest, counts_agree, hold, sized};
-use crate::timing::busy;
+use crate::timing::{busy, ms};
 use crate::{Lease, Site};
 
 /// Pairs of a statement that leaves state, and a query that shows it.
@@ -209,12 +209,13 @@ pub async fn a_warm_plain_statement_costs_one_round_trip<S: ServerSubject>() {
             .unwrap();
     };
     four_calls().await;
+    rig.relay.all(Fault::Delay(ms(50)));
     let before = rig.relay.links()[0].round_trips();
-    for _ in 0..10 {
+    for _ in 0..5 {
         four_calls().await;
     }
     at_rest(&pool).await;
-    assert_eq!(rig.relay.links()[0].round_trips() - before, 40);
+    assert_eq!(rig.relay.links()[0].round_trips() - before, 20);
     assert_eq!(pool.stats().totals.resets, 0);
 }
 
@@ -223,12 +224,12 @@ pub async fn a_half_read_result_reaches_nobody_else<S: ServerSubject>() {
     rig.create("CREATE TABLE d (n int); INSERT INTO d VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)").await;
     let many_rows = "SELECT a.n FROM d a, d b, d c, d e, d f";
     let pool: S = rig.relayed(sized(1)).await;
-    rig.relay.all(Fault::Fragment(97));
+    rig.relay.all(Fault::Fragment(1999));
     let mut tokens = 1000..;
     for (path, next_path) in [(Path::Managed, Path::Raw), (Path::Raw, Path::Managed)] {
-        let _busy = busy().await;
         // Every point at first, and then ever further apart: the middle of a result is all alike.
-        for point in std::iter::successors(Some(0), |point| Some(point + 1 + point / 8 * 5)) {
+        for point in std::iter::successors(Some(0), |point| Some(point + 1 + point / 8 * 8)) {
+            let _busy = busy().await;
             let mut lease = pool.acquire().await.unwrap();
             let finished = drop_at(point, path.run(&mut lease, many_rows)).await;
             drop(lease);

@@ -38,6 +38,7 @@ macro_rules! server_cases {
         });
         $crate::cases!($subject, [#[$attribute]], server::abandoned {
             an_abandoned_query_is_stopped_and_delays_nobody,
+            a_storm_of_abandoned_queries_stays_within_the_size,
             a_late_cancel_hits_no_other_statement,
             a_cancel_that_outlives_the_server_hits_no_other_session,
         });
@@ -56,6 +57,8 @@ macro_rules! server_cases {
             a_closing_server_gets_few_dials_and_is_used_at_once,
             slow_handshakes_fill_the_pool_though_callers_give_up,
             each_failure_to_connect_has_its_own_error,
+            a_frozen_server_is_down_until_it_thaws,
+            a_server_with_few_connections_to_give_still_serves_everyone,
             rotating_credentials_fails_no_request,
         });
         $crate::cases!($subject, [#[$attribute]], server::failover {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use millpond_core::{Error, ErrorKind, Settings};
-use millpond_testkit::{Account, Fault, Port, eventually};
+use millpond_testkit::{Account, Fault, Port, Server, eventually};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::load::{Load, failures};
 use super::rig::value;
-use super::{Extras, ServerSubject};
+use super::{Extras, Rig, ServerSubject};
 use crate::Site;
 use crate::pool::sized;
 use crate::timing::{ms, quiet, within};
@@ -246,4 +246,58 @@ pub async fn rotating_credentials_fails_no_request<S: ServerSubject>() {
     load.all_succeed().await;
     load.stop_without_failures().await;
     assert!(rig.server.admin_of(&new).sessions().await.len() >= 4);
+}
+
+pub async fn a_frozen_server_is_down_until_it_thaws<S: ServerSubject>() {
+    let rig = Rig::private(Server::builder(S::KIND)).await;
+    let pool: S = rig.direct(sized(5).acquire_timeout(ms(3000))).await;
+    assert!(pool.health().await.is_up());
+    rig.server.freeze();
+    sleep(ms(600)).await;
+    let (outcome, health) = tokio::join!(
+        within(ms(4000), "failing a request", pool.query("SELECT 1")),
+        within(ms(7000), "judging its health", pool.health()),
+    );
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+    assert!(!health.is_up());
+
+    let _quiet = quiet().await;
+    rig.server.thaw();
+    assert_eq!(
+        value(within(ms(1000), "the first request", pool.query("SELECT 1")).await),
+        "1"
+    );
+    assert!(pool.health().await.is_up());
+}
+
+pub async fn a_server_with_few_connections_to_give_still_serves_everyone<S: ServerSubject>() {
+    let rig = S::site().await;
+    let limit = rig.pick("CONNECTION LIMIT 3", "WITH MAX_USER_CONNECTIONS 3");
+    rig.admin
+        .execute(&format!("ALTER USER {} {limit}", rig.account.user))
+        .await;
+    // With no grace, a failed dial that was taken for an outage would fail a caller at once.
+    let pool: S = rig.direct(Settings::default().outage_grace(ms(0))).await;
+    let nap = rig.sleep(0.02);
+    let load = Load::start(&pool, 20, ms(0), move |pool, _, _| {
+        let nap = nap.clone();
+        async move { pool.query(&nap).await }
+    });
+    eventually("the server has turned dials away", async || {
+        pool.stats().totals.failed_dials >= 5
+    })
+    .await;
+    assert!(pool.health().await.is_up());
+    load.all_succeed().await;
+    load.stop_without_failures().await;
+
+    // Even now that the server has no room for a connection to cancel from.
+    let ten_minutes = rig.sleep(600.);
+    rig.until_running(&ten_minutes, pool.query(&ten_minutes))
+        .await;
+    let stopped = eventually("the query is stopped", async || {
+        rig.running(&ten_minutes).await.is_empty()
+    });
+    within(ms(3000), "stopping an abandoned query", stopped).await;
 }

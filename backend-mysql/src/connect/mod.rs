@@ -1,7 +1,6 @@
 //! From a URL to an authenticated connection.
 
 mod failure;
-mod handshake;
 mod session;
 mod target;
 #[cfg(test)]
@@ -129,16 +128,16 @@ impl Opener for Dialer {
     ) -> Result<Conn, Error> {
         let opts = self.opts_for(endpoint, credentials);
         if self.tls.was_lacking(endpoint) {
-            match handshake::connect(opts.clone().into()).await {
+            match Conn::new(opts.clone()).await {
                 // The server may have been set up for TLS since.
                 Err(error) if failure::may_depend_on_tls(&error) => self.tls.forget(endpoint),
                 opened => return opened.map_err(dial_error),
             }
         }
         let ssl = self.tls.ssl_opts(endpoint).await?;
-        match handshake::connect(opts.clone().ssl_opts(ssl).into()).await {
+        match Conn::new(opts.clone().ssl_opts(ssl)).await {
             Err(refusal) if self.tls.may_go_without(&refusal) => {
-                let opened = handshake::connect(opts.into()).await;
+                let opened = Conn::new(opts).await;
                 let opened = opened.inspect(|_| self.tls.note_lacking(endpoint));
                 opened.map_err(|error| match failure::is_tls_missing(&refusal) {
                     true => dial_error(error),

@@ -1,10 +1,11 @@
 use std::process::Command;
-use std::time::Duration;
 
 use millpond_mysql::ErrorKind::{Config, Rejected, Unavailable};
 use millpond_mysql::mysql_async::{Opts, OptsBuilder, SslOpts};
 use millpond_mysql::{Error, Pool, Target};
-use millpond_testkit::{Authority, Fault, Kind, Program, Relay, Server, is_second_run, run_again};
+use millpond_testkit::{Authority, Kind, Program, Relay, Server, is_second_run, run_again};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::{ask, assert_fails};
 
@@ -121,9 +122,7 @@ async fn a_client_certificate_logs_in() {
         .with_root_certs(vec![path("root.pem")])
         .with_client_identity(Some(client))
         .with_danger_skip_domain_validation(true);
-    let opts = OptsBuilder::from_opts(Opts::from_url(&server.url()).unwrap())
-        .ssl_opts(ssl)
-        .after_connect(|_| Box::pin(async { Ok(tokio::spawn(async {}).await.unwrap()) }));
+    let opts = OptsBuilder::from_opts(Opts::from_url(&server.url()).unwrap()).ssl_opts(ssl);
     assert_eq!(encryption(opts).await.unwrap(), "TLS");
 
     let mistakes = [
@@ -182,16 +181,24 @@ async fn a_failed_or_abandoned_handshake_makes_no_task_panic() {
     let authority = Authority::new("authority");
     let identity = authority.issue("server", &[]);
     let server = authority.server(Kind::Mysql, Some(&identity)).start().await;
-    let relay = Relay::to(server.addr());
-    let url = server.account().url_via(relay.addr()) + "?pool_outage_grace=0s";
-    let untrusted = format!("{url}&ssl-mode=VERIFY_IDENTITY");
+    let untrusted = server.url() + "?ssl-mode=VERIFY_IDENTITY";
     assert_fails(ask(untrusted, "1").await, Rejected, "UnknownIssuer");
 
-    // The greeting arrives in time, and the reply to the TLS hello does not.
-    relay.future(Fault::Delay(Duration::from_secs(1)));
-    let slow = format!("{url}&pool_connect_timeout=2s");
-    assert_fails(ask(slow, "1").await, Unavailable, "no answer");
-    millpond_testkit::eventually("the sockets are closed", async || relay.open() == 0).await;
+    // A server that greets, and then leaves the TLS hello unanswered.
+    let mut greeting = Vec::with_capacity(1024);
+    let mut real = TcpStream::connect(server.addr()).await.unwrap();
+    real.read_buf(&mut greeting).await.unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = server.account().url_via(listener.local_addr().unwrap());
+    let stall = async {
+        let (mut client, _) = listener.accept().await.unwrap();
+        client.write_all(&greeting).await.unwrap();
+        client.read_to_end(&mut Vec::new()).await.unwrap()
+    };
+    let url = url + "?pool_connect_timeout=2s&pool_outage_grace=0s";
+    let (outcome, received) = tokio::join!(ask(url, "1"), stall);
+    assert_fails(outcome, Unavailable, "no answer");
+    assert!(received > 100, "the TLS hello was not sent");
 }
 
 #[tokio::test]

@@ -55,7 +55,7 @@ async fn a_closed_or_silent_host_is_passed_over_and_named() {
     let all = url(server, &format!("{bad},{}", server.addr())) + "?connect_timeout=3";
     let pool = Pool::connect(all).await.unwrap();
     let asked = silent.dials();
-    let _leases = (pool.acquire().await.unwrap(), pool.acquire().await.unwrap());
+    let _leases = pool.acquire_many(10).await.unwrap();
     assert!(asked > 0);
     assert_eq!(silent.dials(), asked);
 

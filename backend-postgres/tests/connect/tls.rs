@@ -259,6 +259,11 @@ async fn an_abandoned_query_is_cancelled_over_tls() {
         admin.int(sleeps).await == 0
     })
     .await;
+    assert!(
+        server
+            .log()
+            .contains("canceling statement due to user request")
+    );
 }
 
 #[tokio::test]

@@ -94,9 +94,22 @@ impl Login {
         Ok(config)
     }
 
-    /// Says where a password was looked for, if the lack of one is the error.
-    pub(super) fn explain(&self, error: Error) -> Error {
-        if !error.to_string().ends_with("password missing") {
+    /// Says where the password was looked for, if the error is about it. `used` is the attempt's
+    /// configuration.
+    pub(super) fn explain(&self, error: Error, used: &Config) -> Error {
+        let text = error.to_string();
+        if let (Some(path), Some(password)) = (&self.passfile, used.get_password())
+            && self.config.get_password().is_none()
+            && text.contains("authentication failed")
+        {
+            let mut source = format!("with the password from {}", path.display());
+            if password.trim_ascii() != password {
+                source += ", including the white space around it";
+            }
+            let kind = error.kind();
+            return error.reframe(kind, source);
+        }
+        if !text.ends_with("password missing") {
             return error;
         }
         let mut message = "the server asks for a password, and none is given".to_owned();

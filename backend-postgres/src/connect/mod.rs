@@ -141,6 +141,26 @@ impl Dialer {
             .map_err(|cause| Error::new(ErrorKind::Unavailable, "").with_cause(cause))
     }
 
+    /// One attempt, and a second with TLS switched the other way where the mode allows that.
+    async fn attempts(
+        &self,
+        endpoint: &Endpoint,
+        config: &mut Config,
+    ) -> Result<(Client, Connection), Error> {
+        let (mode, other_mode) = self.tls.attempts(endpoint);
+        let handshook = Arc::<AtomicBool>::default();
+        let first = match self.attempt(endpoint, config, mode, &handshook).await {
+            Ok(opened) => return Ok(opened),
+            Err(error) => error,
+        };
+        let would_differ = mode == SslMode::Disable || handshook.load(Ordering::Relaxed);
+        let Some(mode) = other_mode.filter(|_| would_differ && may_depend_on_tls(&first)) else {
+            return Err(first);
+        };
+        let second = self.attempt(endpoint, config, mode, &handshook).await;
+        second.map_err(|second| join_errors(vec![first, second]))
+    }
+
     /// `handshook` is set if the server agrees to TLS.
     async fn attempt(
         &self,
@@ -153,7 +173,7 @@ impl Dialer {
         let connector = self.tls.connector(endpoint, handshook).await?;
         let stream = self.stream(endpoint).await?;
         let opened = config.connect_raw(stream, connector).await;
-        opened.map_err(|error| self.login.explain(dial_error(error)))
+        opened.map_err(dial_error)
     }
 }
 
@@ -170,18 +190,11 @@ impl Opener for Dialer {
         credentials: Option<&Credentials>,
     ) -> Result<Self::Connection, Error> {
         let mut config = self.login.config(endpoint, credentials).await?;
-        let (mode, other_mode) = self.tls.attempts(endpoint);
-        let handshook = Arc::<AtomicBool>::default();
-        let first = match self.attempt(endpoint, &mut config, mode, &handshook).await {
-            Ok(opened) => return Ok(opened),
-            Err(error) => error,
-        };
-        let would_differ = mode == SslMode::Disable || handshook.load(Ordering::Relaxed);
-        let Some(mode) = other_mode.filter(|_| would_differ && may_depend_on_tls(&first)) else {
-            return Err(first);
-        };
-        let second = self.attempt(endpoint, &mut config, mode, &handshook).await;
-        second.map_err(|second| join_errors(vec![first, second]))
+        let opened = self.attempts(endpoint, &mut config).await;
+        opened.map_err(|error| match credentials {
+            Some(_) => error,
+            None => self.login.explain(error, &config),
+        })
     }
 
     async fn role(&self, (client, connection): &mut Self::Connection) -> Result<Role, Error> {

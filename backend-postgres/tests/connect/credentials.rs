@@ -98,6 +98,11 @@ async fn a_password_file_is_read_as_saved_unless_others_can_read_it() {
         Rejected,
         "no matching line",
     );
+    home.file(
+        "passwords",
+        format!("*:*:*:*:{} \n", server.account().password),
+    );
+    assert_fails(ask(&url, "1").await, Rejected, "including the white space");
     fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
     assert_fails(ask(&url, "1").await, Rejected, "chmod 600");
 }

@@ -1,0 +1,207 @@
+//! One host's part of the records, arranged for the questions that the rules ask.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use millpond_core::Config;
+
+use crate::records::{Audit, Cause, Connection, Outcome, Records, Request, RequestId, Time};
+use crate::scenario::{Action, FaultKind, Profile, Scenario};
+
+pub(super) struct View<'a> {
+    pub(super) scenario: &'a Scenario,
+    pub(super) profile: Profile,
+    pub(super) config: &'a Config,
+    pub(super) records: &'a Records,
+    pub(super) host: usize,
+    /// The callers' requests, in the order that they began.
+    pub(super) requests: Vec<(RequestId, &'a Request)>,
+    pub(super) connections: Vec<&'a Connection>,
+    /// The stretches before the audit with no fault in force, in order.
+    pub(super) calms: Vec<Calm>,
+    /// When each request let go of the pool, in order of time.
+    releases: Vec<Time>,
+}
+
+/// A stretch of time in which nothing was wrong.
+pub(super) struct Calm {
+    pub(super) span: Range<Time>,
+    pub(super) follows_fault: bool,
+}
+
+impl<'a> View<'a> {
+    pub(super) fn new(
+        scenario: &'a Scenario,
+        profile: Profile,
+        config: &'a Config,
+        records: &'a Records,
+        host: usize,
+    ) -> Self {
+        let requests = records.requests.iter().enumerate();
+        let mut view = Self {
+            scenario,
+            profile,
+            config,
+            records,
+            host,
+            requests: requests
+                .filter(|(_, r)| r.host == host && !r.audit)
+                .collect(),
+            connections: records
+                .connections
+                .iter()
+                .filter(|c| c.host == host)
+                .collect(),
+            calms: Vec::new(),
+            releases: Vec::new(),
+        };
+        view.releases = view
+            .requests
+            .iter()
+            .map(|(_, r)| view.released(r))
+            .collect();
+        view.releases.sort();
+        view.calms = view.find_calms();
+        view
+    }
+
+    fn find_calms(&self) -> Vec<Calm> {
+        let faults = self.records.faults.iter();
+        let mut troubles: Vec<_> = faults
+            .filter(|span| span.fault.hits(self.host) && !span.fault.kind.is_deliberate())
+            .map(|span| (span.began, span.healed))
+            .collect();
+        // The pool may not touch a lent connection, so one that expires is its borrower's fault.
+        troubles.extend(self.connections.iter().filter_map(|connection| {
+            let death = connection.death.filter(|d| d.cause == Cause::Expired)?;
+            let borrower = &self.records.requests[connection.statements.last()?.request];
+            (self.released(borrower) >= death.at).then_some((death.at, death.at))
+        }));
+        // A moment later, so that a request that ends as the audit begins lies inside a calm.
+        let end = self.audit().map_or(self.records.ended, |audit| audit.began) + MOMENT;
+        troubles.push((end, end));
+        troubles.sort();
+
+        let (mut calms, mut start) = (Vec::new(), Time::ZERO);
+        for (index, (began, healed)) in troubles.into_iter().enumerate() {
+            if start < began && began <= end {
+                let (span, follows_fault) = (start..began, index > 0);
+                calms.push(Calm {
+                    span,
+                    follows_fault,
+                });
+            }
+            start = start.max(healed);
+        }
+        calms
+    }
+
+    pub(super) fn audit(&self) -> Option<&'a Audit> {
+        self.records.audits.get(&self.host)
+    }
+
+    /// When a request no longer held a connection or waited for one.
+    pub(super) fn released(&self, request: &Request) -> Time {
+        match (request.action, request.outcome) {
+            (Action::Leak, Outcome::Ok) => self.audit().map_or(Time::MAX, |audit| audit.began),
+            _ => request.ended,
+        }
+    }
+
+    /// How many requests held a connection or waited for one at some time in `from..=to`.
+    pub(super) fn outstanding(&self, from: Time, to: Time) -> usize {
+        let begun = self.requests.partition_point(|(_, r)| r.began <= to);
+        begun.saturating_sub(self.releases.partition_point(|&released| released < from))
+    }
+
+    /// The calm that holds all of `from..=to`.
+    pub(super) fn calm_over(&self, from: Time, to: Time) -> Option<&Calm> {
+        let next = self.calms.partition_point(|calm| calm.span.start <= from);
+        self.calms[..next].last().filter(|calm| to < calm.span.end)
+    }
+
+    /// The requests that began and ended in a calm.
+    pub(super) fn requests_in(&self, calm: &Calm) -> impl Iterator<Item = &'a Request> {
+        let Range { start, end } = calm.span;
+        let first = self.requests.partition_point(|(_, r)| r.began < start);
+        let later = self.requests[first..].iter().map(|&(_, request)| request);
+        later
+            .take_while(move |request| request.began < end)
+            .filter(move |request| request.ended < end)
+    }
+
+    /// The dead connections that the host held at some time in `from..=to` without knowing it.
+    pub(super) fn unnoticed_deaths(
+        &self,
+        from: Time,
+        to: Time,
+    ) -> impl Iterator<Item = &'a Connection> {
+        self.connections.iter().copied().filter(move |connection| {
+            let gone = [connection.noticed, connection.closed]
+                .into_iter()
+                .flatten()
+                .min();
+            connection.death.is_some_and(|death| death.at <= to)
+                && gone.is_none_or(|gone| gone >= from)
+        })
+    }
+
+    /// Whether a request failed, and not because the workload asks too much of the settings.
+    pub(super) fn let_down(&self, request: &Request) -> bool {
+        let timed_out = self.config.call_timeout.is_some_and(|limit| {
+            request.ended - request.began >= limit && request.takes + self.slack() >= limit
+        });
+        let room = self.smallest_size().min(self.config.max_waiters);
+        let crowded = || self.outstanding(request.began, request.began) > room;
+        match request.outcome {
+            Outcome::Busy => !crowded(),
+            Outcome::CallTimeout | Outcome::OutcomeUnknown if timed_out => false,
+            outcome => outcome.is_failure(),
+        }
+    }
+
+    pub(super) fn smallest_size(&self) -> usize {
+        let sizes = self.scenario.sizes(self.config);
+        sizes.iter().map(|&(_, size)| size).min().unwrap_or(1)
+    }
+
+    pub(super) fn largest_size(&self) -> usize {
+        let sizes = self.scenario.sizes(self.config);
+        sizes.iter().map(|&(_, size)| size).max().unwrap_or(1)
+    }
+
+    /// Whether the host was frozen at some time in `from..=to`.
+    pub(super) fn was_frozen(&self, from: Time, to: Time) -> bool {
+        let mut freezes = self.records.faults.iter();
+        freezes.any(|s| s.fault.kind == FaultKind::Freeze && s.began <= to && from <= s.healed)
+    }
+
+    /// Time for the few round trips that any step of the pool's may take.
+    pub(super) fn slack(&self) -> Duration {
+        10 * self.scenario.network.round_trip() + self.records.imprecision
+    }
+
+    /// The longest that one dial may take.
+    pub(super) fn longest_dial(&self) -> Duration {
+        self.config.connect_timeout * self.scenario.servers() as u32
+    }
+}
+
+/// The resolution of tokio's timers.
+pub(super) const MOMENT: Duration = Duration::from_millis(1);
+
+/// The count of `spans` that are open, after each time that it changes.
+pub(super) fn levels(spans: impl Iterator<Item = (Time, Option<Time>)>) -> Vec<(Time, usize)> {
+    let mut changes = std::collections::BTreeMap::<Time, isize>::new();
+    for (from, to) in spans {
+        *changes.entry(from).or_default() += 1;
+        *changes
+            .entry(to.unwrap_or(Time::MAX).max(from))
+            .or_default() -= 1;
+    }
+    let counted = changes.into_iter().scan(0_usize, |level, (time, change)| {
+        *level = level.saturating_add_signed(change);
+        Some((time, *level))
+    });
+    counted.collect()
+}

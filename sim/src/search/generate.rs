@@ -1,0 +1,207 @@
+//! Turns a seed into a scenario.
+
+use std::time::Duration;
+
+use millpond_core::{Limit, Reset, Settings, Validation};
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use strum::VariantArray;
+
+use crate::oracle::Rule;
+use crate::scenario::{
+    Action, Callers, Direction, Expect, FORMAT, Fault, FaultKind, Network, Profile, Scenario,
+    Server,
+};
+
+/// The scenario of a seed: random settings, callers and faults, in one profile.
+pub fn generate(seed: u32) -> Scenario {
+    let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed.into()));
+    let stormy = dice.time(3_000, 12_000);
+    let busy = stormy + dice.time(3_000, 8_000);
+    // Upkeep shows only when callers have gone, and a long run is cheap only with long ticks.
+    let (quiet, latency) = match dice.chance(0.2) {
+        true => (dice.time(15_000, 40_000), dice.pick_time(&[15, 25])),
+        false => (Duration::ZERO, dice.pick_time(&[3, 5, 10, 10, 20])),
+    };
+    let hosts = dice.pick(&[1, 1, 1, 1, 2, 3]);
+    let pool = dice.settings();
+
+    let mut callers: Vec<_> = (0..dice.0.random_range(1..=4))
+        .map(|_| dice.callers(busy))
+        .collect();
+    // Somebody has to be there after the last fault to see the recovery.
+    callers.push(Callers {
+        every: Some(dice.pick_time(&[100, 300, 700, 1_500])),
+        from: dice.pick(&[Duration::ZERO, stormy]),
+        until: Some(busy),
+        ..Callers::once(dice.pick(&[Action::Query, Action::Write, Action::Lease]))
+    });
+
+    // A few kinds for each seed, so that rare pairs meet again and again.
+    let kinds: Vec<_> = (0..3).map(|_| dice.pick(FaultKind::VARIANTS)).collect();
+    let mut faults: Vec<_> = (0..dice.pick(&[0, 1, 1, 2, 2, 3, 4, 6]))
+        .map(|_| {
+            let kind = dice.pick(&kinds);
+            dice.fault(kind, stormy, hosts)
+        })
+        .collect();
+    faults.sort_by_key(|fault| fault.at);
+
+    Scenario {
+        format: FORMAT,
+        about: format!("Seed {seed}."),
+        profile: Some(dice.pick(Profile::VARIANTS)),
+        duration: busy + quiet,
+        seed,
+        hosts,
+        server: Server {
+            wait_timeout: dice.maybe_time(0.3, &[2_000, 3_000, 6_000]),
+            standby: dice.chance(0.1),
+        },
+        network: Network {
+            latency,
+            jitter: dice.pick_time(&[0, 0, 10]),
+        },
+        callers,
+        faults,
+        expect: Expect {
+            waive: given_up_by(&pool),
+            ..Expect::default()
+        },
+        pool,
+    }
+}
+
+/// The rules that cannot hold under these settings.
+fn given_up_by(pool: &Settings) -> Vec<Rule> {
+    let mut rules = Vec::new();
+    let unchecked = matches!(
+        pool.validation,
+        Some(Validation::Never | Validation::Every(_))
+    );
+    // Too short to get past one dial that hangs.
+    let impatient = pool
+        .acquire_timeout
+        .is_some_and(|t| t < Duration::from_secs(12));
+    if unchecked || impatient {
+        rules.push(Rule::FirstRequest);
+    }
+    if impatient {
+        rules.push(Rule::SecondRequest);
+    }
+    if pool.keepalive == Some(Limit::Off) {
+        rules.push(Rule::IdleLimit);
+    }
+    rules
+}
+
+struct Dice(ChaCha8Rng);
+
+impl Dice {
+    fn settings(&mut self) -> Settings {
+        let mut pool = Settings::default();
+        let max_size = self.pick(&[1, 2, 2, 3, 4, 6, 10]);
+        pool.max_size = Some(max_size);
+        pool.min_size = self.chance(0.7).then(|| self.0.random_range(0..=max_size));
+        // Many seeds keep the other defaults, for which the guarantees are made.
+        if self.chance(0.3) {
+            return pool;
+        }
+        pool.acquire_timeout = self.maybe_time(0.3, &[1_000, 3_000, 15_000]);
+        pool.connect_timeout = self.maybe_time(0.5, &[1_000, 2_000]);
+        pool.outage_grace = self.maybe_time(0.4, &[0, 500, 2_000]);
+        pool.idle_timeout = self.maybe_limit(0.4, &[500, 2_000, 5_000]);
+        pool.max_lifetime = self.maybe_limit(0.3, &[1_000, 3_000, 8_000]);
+        pool.keepalive = self.maybe_limit(0.6, &[300, 1_000, 3_000]);
+        pool.leak_warning = self.maybe_limit(0.1, &[500]);
+        pool.call_timeout = self.maybe_limit(0.15, &[2_000, 4_000]);
+        let modes = [Validation::Always, Validation::Every(3), Validation::Never];
+        pool.validation = self.maybe(0.2, &modes);
+        if pool.validation.is_none() {
+            pool.trust_window = self.maybe_time(0.2, &[0, 100, 1_000]);
+        }
+        pool.reset = self.maybe(0.1, &[Reset::Always]);
+        pool.max_waiters = self.maybe(0.05, &[2, 5]);
+        pool.statement_cache_size = self.maybe(0.1, &[0, 1]);
+        pool
+    }
+
+    fn callers(&mut self, end: Duration) -> Callers {
+        let does = self.pick(Action::VARIANTS);
+        let mut callers = Callers::once(does);
+        callers.from = self.time(0, 2_000);
+        if does == Action::Leak {
+            return callers;
+        }
+        callers.count = self.pick(&[1, 1, 2, 3, 6, 12]);
+        let beat = self.pick_time(&[30, 100, 250, 700, 2_000]);
+        callers.every = Some(beat.max(Duration::from_millis(25) * callers.count as u32));
+        // Callers that stop early leave the pool at rest.
+        let early = (callers.from + self.time(100, 4_000)).min(end);
+        callers.until = Some(self.pick(&[end, end, early]));
+        if does.selects() {
+            callers.takes = self.pick_time(&[0, 0, 0, 50, 400, 3_000]);
+        }
+        if does.holds() {
+            callers.holds = self.pick_time(&[0, 20, 100, 600]);
+        }
+        // Short limits drop a request at each of its steps in turn.
+        let longest = self.pick(&[60, 200, 1_500]);
+        callers.gives_up_after = self.chance(0.35).then(|| self.time(1, longest));
+        callers
+    }
+
+    fn fault(&mut self, kind: FaultKind, end: Duration, hosts: usize) -> Fault {
+        let at = self.time(0, end.as_millis() as u64 - 1);
+        let mut fault = Fault::new(at, kind);
+        let (needed, optional) = kind.keys();
+        let wanted: Vec<_> = optional.iter().filter(|_| self.chance(0.4)).collect();
+        for &key in needed.iter().chain(wanted) {
+            match key {
+                "lasts" => {
+                    let longest = self.pick(&[100, 1_500, 8_000]);
+                    fault.lasts = Some(self.time(1, longest).min(end - at));
+                }
+                "delay" => fault.delay = Some(self.pick_time(&[50, 300, 700, 1_500])),
+                "blocks" => {
+                    fault.blocks = Some(self.pick(&[Direction::Requests, Direction::Replies]))
+                }
+                "host" => fault.host = Some(self.0.random_range(1..=hosts)),
+                "sessions" => fault.sessions = Some(self.0.random_range(0..=4)),
+                "size" => fault.size = Some(self.0.random_range(1..=8)),
+                _ => unreachable!("the generator does not know the key `{key}`"),
+            }
+        }
+        fault
+    }
+
+    fn chance(&mut self, probability: f64) -> bool {
+        self.0.random_bool(probability)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(&mut self.0).expect("there is a choice")
+    }
+
+    fn maybe<T: Copy>(&mut self, probability: f64, choices: &[T]) -> Option<T> {
+        self.chance(probability).then(|| self.pick(choices))
+    }
+
+    fn time(&mut self, least_millis: u64, most_millis: u64) -> Duration {
+        Duration::from_millis(self.0.random_range(least_millis..=most_millis))
+    }
+
+    fn pick_time(&mut self, millis: &[u64]) -> Duration {
+        Duration::from_millis(self.pick(millis))
+    }
+
+    fn maybe_time(&mut self, probability: f64, millis: &[u64]) -> Option<Duration> {
+        self.maybe(probability, millis).map(Duration::from_millis)
+    }
+
+    fn maybe_limit(&mut self, probability: f64, millis: &[u64]) -> Option<Limit> {
+        let time = self.maybe_time(probability, millis)?;
+        Some(self.chance(0.9).then_some(time).into())
+    }
+}

@@ -1,0 +1,297 @@
+//! PostgreSQL's protocol in front of a [`Session`].
+
+use std::collections::BTreeMap;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use millpond_postgres::tokio_postgres::error::SqlState;
+use millpond_postgres::tokio_postgres::types::Type;
+use pgwire::messages::data::{
+    DataRow, FieldDescription, NoData, ParameterDescription, RowDescription,
+};
+use pgwire::messages::extendedquery::{
+    BindComplete, CloseComplete, ParseComplete, TARGET_TYPE_BYTE_STATEMENT,
+};
+use pgwire::messages::response::{
+    CommandComplete, EmptyQueryResponse, ErrorResponse, ReadyForQuery, TransactionStatus,
+};
+use pgwire::messages::startup::{Authentication, BackendKeyData, ParameterStatus, SecretKey};
+use pgwire::messages::{
+    DecodeContext, Message, PgWireFrontendMessage as Frontend, ProtocolVersion,
+};
+
+use super::sql::{Operation, Plan, Value};
+use crate::records::{Cause, Refusal};
+use crate::world::session::{End, Refused, Session, SessionKey};
+
+pub(in crate::world) async fn serve(session: Session) {
+    let mut context = DecodeContext::new(ProtocolVersion::PROTOCOL3_0);
+    context.awaiting_frontend_ssl = false;
+    let mut server = Server {
+        session,
+        context,
+        received: BytesMut::new(),
+        unsent: BytesMut::new(),
+        statements: BTreeMap::new(),
+        portal: None,
+        skipping: false,
+        aborted: false,
+    };
+    match server.converse().await {
+        Err(End::Died(Cause::Shutdown | Cause::Killed)) => {
+            server.complain(
+                "FATAL",
+                &SqlState::ADMIN_SHUTDOWN,
+                "terminated by an administrator",
+            );
+        }
+        Err(End::Died(Cause::Expired)) => {
+            server.complain(
+                "FATAL",
+                &SqlState::IDLE_SESSION_TIMEOUT,
+                "idle for too long",
+            );
+        }
+        Err(End::Died(_)) => return,
+        Err(End::Finished) | Ok(()) => {}
+    }
+    server.flush().await;
+}
+
+struct Server {
+    session: Session,
+    context: DecodeContext,
+    received: BytesMut,
+    unsent: BytesMut,
+    statements: BTreeMap<Option<String>, Plan>,
+    /// The driver binds one statement at a time.
+    portal: Option<(Plan, Vec<Option<Bytes>>)>,
+    /// An error makes the server ignore everything up to the next Sync.
+    skipping: bool,
+    /// A statement has failed in the open transaction.
+    aborted: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    Text = 0,
+    Binary = 1,
+}
+
+impl Server {
+    async fn converse(&mut self) -> Result<(), End> {
+        self.start_up().await?;
+        loop {
+            match self.next().await? {
+                Frontend::Terminate(_) => return Ok(()),
+                Frontend::Sync(_) => self.ready().await,
+                _ if self.skipping => {}
+                Frontend::Query(query) => self.simple_query(&query.query).await?,
+                message => self.extended_query(message).await?,
+            }
+        }
+    }
+
+    async fn start_up(&mut self) -> Result<(), End> {
+        let first = self.next().await?;
+        self.context.awaiting_frontend_startup = false;
+        self.session.await_turn().await?;
+        if let Frontend::CancelRequest(cancel) = first {
+            let (id, connection) = (
+                cancel.pid as _,
+                cancel.secret_key.as_i32().unwrap_or(-1) as _,
+            );
+            self.session.cancel(SessionKey { id, connection });
+            return Err(End::Finished);
+        }
+        self.put(Authentication::CleartextPassword);
+        self.flush().await;
+        let Frontend::PasswordMessageFamily(password) = self.next().await? else {
+            return Err(End::Finished);
+        };
+        let password = password.into_password().expect("a password was asked for");
+        if let Err(refusal) = self.session.log_in(&password.password) {
+            let code = match refusal {
+                Refusal::WrongPassword => SqlState::INVALID_PASSWORD,
+                Refusal::TooManySessions => SqlState::TOO_MANY_CONNECTIONS,
+                Refusal::StartingUp | Refusal::PortClosed => SqlState::CANNOT_CONNECT_NOW,
+            };
+            self.complain("FATAL", &code, &refusal.to_string());
+            return Err(End::Finished);
+        }
+        self.put(Authentication::Ok);
+        let read_only = if self.session.is_read_only() {
+            "on"
+        } else {
+            "off"
+        };
+        for (name, value) in [
+            ("server_version", "15.0"),
+            ("in_hot_standby", "off"),
+            ("default_transaction_read_only", read_only),
+        ] {
+            self.put(ParameterStatus::new(name.into(), value.into()));
+        }
+        let SessionKey { id, connection } = self.session.key();
+        self.put(BackendKeyData::new(
+            id as i32,
+            SecretKey::I32(connection as i32),
+        ));
+        self.ready().await;
+        Ok(())
+    }
+
+    async fn simple_query(&mut self, script: &str) -> Result<(), End> {
+        let statements = script
+            .split(';')
+            .map(str::trim)
+            .filter(|sql| !sql.is_empty());
+        if statements.clone().next().is_none() {
+            self.put(EmptyQueryResponse::new());
+        }
+        for sql in statements {
+            if !self.skipping {
+                self.run(Plan::of(sql), &[], Format::Text).await?;
+            }
+        }
+        self.ready().await;
+        Ok(())
+    }
+
+    async fn extended_query(&mut self, message: Frontend) -> Result<(), End> {
+        match message {
+            Frontend::Parse(parse) => {
+                self.statements.insert(parse.name, Plan::of(&parse.query));
+                self.put(ParseComplete::new());
+            }
+            Frontend::Describe(describe) if describe.target_type == TARGET_TYPE_BYTE_STATEMENT => {
+                let plan = self.statements[&describe.name].clone();
+                self.put(ParameterDescription::new(vec![
+                    Type::INT8.oid();
+                    plan.parameters
+                ]));
+                self.describe(&plan, Format::Binary);
+            }
+            Frontend::Bind(bind) => {
+                let plan = self.statements[&bind.statement_name].clone();
+                self.portal = Some((plan, bind.parameters));
+                self.put(BindComplete::new());
+            }
+            Frontend::Execute(_) => {
+                let (plan, arguments) = self.portal.take().expect("Bind comes before Execute");
+                self.run(plan, &arguments, Format::Binary).await?;
+            }
+            Frontend::Close(close) => {
+                self.statements.remove(&close.name);
+                self.put(CloseComplete::new());
+            }
+            other => panic!("the simulated server does not know {other:?}"),
+        }
+        Ok(())
+    }
+
+    async fn run(
+        &mut self,
+        mut plan: Plan,
+        arguments: &[Option<Bytes>],
+        format: Format,
+    ) -> Result<(), End> {
+        if self.aborted {
+            if !matches!(plan.operation, Operation::Commit | Operation::Rollback) {
+                self.fail(
+                    &SqlState::IN_FAILED_SQL_TRANSACTION,
+                    "the transaction is aborted",
+                );
+                return Ok(());
+            }
+            (self.aborted, plan.operation) = (false, Operation::Rollback);
+        }
+        match plan.run(&mut self.session, arguments).await? {
+            Ok(rows) => {
+                if matches!(format, Format::Text) && !rows.is_empty() {
+                    self.describe(&plan, format);
+                }
+                // Of a tag, the driver reads only the count.
+                let count = rows.len() + usize::from(plan.operation == Operation::Insert);
+                rows.into_iter().for_each(|row| self.put_row(row, format));
+                self.put(CommandComplete::new(format!("DONE {count}")));
+            }
+            Err(Refused::ReadOnly) => self.fail(&SqlState::READ_ONLY_SQL_TRANSACTION, "read-only"),
+            Err(Refused::Cancelled) => self.fail(&SqlState::QUERY_CANCELED, "cancelled on request"),
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, plan: &Plan, format: Format) {
+        let field = |kind: Type| {
+            FieldDescription::new("?column?".into(), 0, 0, kind.oid(), -1, -1, format as i16)
+        };
+        match plan.columns() {
+            columns if columns.is_empty() => self.put(NoData::new()),
+            columns => self.put(RowDescription::new(
+                columns.into_iter().map(field).collect(),
+            )),
+        }
+    }
+
+    fn put_row(&mut self, row: Vec<Value>, format: Format) {
+        let (mut data, columns) = (BytesMut::new(), row.len() as i16);
+        for value in row {
+            let bytes = match (value, format) {
+                (Value::Null, _) => None,
+                (Value::Text(text), _) => Some(text.into_bytes()),
+                (Value::Number(number), Format::Text) => Some(number.to_string().into_bytes()),
+                (Value::Number(number), Format::Binary) => Some(number.to_be_bytes().into()),
+            };
+            data.put_i32(bytes.as_ref().map_or(-1, |bytes| bytes.len() as i32));
+            data.put_slice(&bytes.unwrap_or_default());
+        }
+        self.put(DataRow::new(data, columns));
+    }
+
+    fn fail(&mut self, code: &SqlState, message: &str) {
+        (self.skipping, self.aborted) = (true, self.session.in_transaction());
+        self.complain("ERROR", code, message);
+    }
+
+    fn complain(&mut self, severity: &str, code: &SqlState, message: &str) {
+        let fields = [
+            (b'S', severity),
+            (b'V', severity),
+            (b'C', code.code()),
+            (b'M', message),
+        ];
+        self.put(ErrorResponse::new(
+            fields.map(|(tag, text)| (tag, text.to_owned())).into(),
+        ));
+    }
+
+    async fn ready(&mut self) {
+        self.skipping = false;
+        self.put(ReadyForQuery::new(match self.session.in_transaction() {
+            true if self.aborted => TransactionStatus::Error,
+            true => TransactionStatus::Transaction,
+            false => TransactionStatus::Idle,
+        }));
+        self.flush().await;
+    }
+
+    async fn next(&mut self) -> Result<Frontend, End> {
+        loop {
+            let decoded = Frontend::decode(&mut self.received, &self.context);
+            match decoded.expect("the driver speaks the protocol") {
+                Some(message) => return Ok(message),
+                None => self.session.receive(&mut self.received).await?,
+            }
+        }
+    }
+
+    fn put(&mut self, message: impl Message) {
+        message
+            .encode(&mut self.unsent)
+            .expect("the messages are small");
+    }
+
+    async fn flush(&mut self) {
+        self.session.send(&self.unsent.split()).await;
+    }
+}

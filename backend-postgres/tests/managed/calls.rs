@@ -204,3 +204,12 @@ async fn the_servers_connection_limit_reaches_the_core() {
     let db = fixture.pool().await;
     assert_eq!(db.stats().server_limit, Some(7));
 }
+
+#[test]
+fn a_waiting_call_is_small() {
+    let db = Pool::builder("postgres://app@127.0.0.1/app")
+        .lazy()
+        .unwrap();
+    let size = size_of_val(&db.query_one("SELECT 1", &[]));
+    assert!(size <= 512, "{size}");
+}

@@ -39,7 +39,10 @@ async fn reruns_are_bounded_and_follow_only_a_conflict() {
         .connect()
         .await
         .unwrap();
-    for (sql, expected) in [(CONFLICT, 3), ("SELECT 1 / 0", 1)] {
+    for (sql, expected, cause) in [
+        (CONFLICT, 3, "each of 3 tries"),
+        ("SELECT 1 / 0", 1, "by zero"),
+    ] {
         let runs = AtomicUsize::new(0);
         let ignoring = db.transaction(async |tx| {
             runs.fetch_add(1, Relaxed);
@@ -47,7 +50,7 @@ async fn reruns_are_bounded_and_follow_only_a_conflict() {
             tx.execute(sql, &[]).await.unwrap_err();
             Ok(())
         });
-        assert_fails(ignoring.await, ErrorKind::RolledBack, "earlier error");
+        assert_fails(ignoring.await, ErrorKind::RolledBack, cause);
         assert_eq!(runs.into_inner(), expected);
     }
     assert_eq!(fixture.stored().await, [0; 0]);

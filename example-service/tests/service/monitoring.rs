@@ -55,7 +55,7 @@ async fn follows_a_restart(kind: Kind, program: &str) {
                 204 => done.set(done.get() + 1),
                 502 => unknown.set(unknown.get() + 1),
                 // Down, or out of retries on the one busy account.
-                status => assert!(matches!(status, 500 | 503), "{status}"),
+                status => assert_eq!(status, 503),
             }
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

@@ -161,13 +161,15 @@ impl<D: Driver> Backend for SqlBackend<D> {
 
     async fn dial(&self, context: &Context) -> Outcome<Session<D>, D> {
         let demotions_before = self.0.demotions.load(Relaxed);
+        let doubts_before = self.0.demotion.doubts();
         let dialed = self.0.driver.dial(context).await?;
         if dialed.stand_in {
             self.0.demotion.expect_writes();
         }
         self.0.note_round_trip(dialed.round_trip);
         let mut session = Session::new(dialed, &self.0, context);
-        session.state.get_mut().role.demotions_before = demotions_before;
+        let role = &mut session.state.get_mut().role;
+        (role.demotions_before, role.doubts_answered) = (demotions_before, doubts_before);
         Ok(session)
     }
 
@@ -219,6 +221,14 @@ impl<D: Driver> Backend for SqlBackend<D> {
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
         };
+        // Raw access hides its errors, so since a demotion any may have been a refused write.
+        if state.marks.raw
+            && state.role.was_writable == Some(false)
+            && self.0.demotions.load(Relaxed) > 0
+            && self.0.demotion.write_refused(false)
+        {
+            session.context.suspect_all();
+        }
         state.line = Line::Quiet;
         state.marks = Marks::default();
         state.leave_transaction();

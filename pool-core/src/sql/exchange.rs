@@ -166,6 +166,25 @@ impl<D: Driver> Session<D> {
         }
     }
 
+    /// Gives a conflict the kind that tells a program to try again.
+    pub(super) fn explain_conflict(
+        &self,
+        state: &State<D>,
+        Failure { fault, mut error }: Failure<D::Error>,
+    ) -> Failure<D::Error> {
+        if fault == Fault::Conflict {
+            let mut context = "it conflicted with another transaction".to_owned();
+            if state.reruns > 0 && state.reruns == self.context.config().transaction_retries {
+                context += &format!(
+                    " in each of {} tries (`transaction_retries`)",
+                    state.reruns + 1
+                );
+            }
+            error = error.reframe(ErrorKind::RolledBack, context);
+        }
+        Failure { fault, error }
+    }
+
     async fn follow_failure(
         &self,
         state: &mut State<D>,
@@ -175,6 +194,7 @@ impl<D: Driver> Session<D> {
         if !failure.fault.is_reply() {
             return failure;
         }
+        let failure = self.explain_conflict(state, failure);
         state.leave_traces();
         let setback = Setback::after(&failure.error, failure.fault == Fault::Conflict);
         let transaction = &mut state.transaction;

@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::rules::Place;
 use super::session::Traces;
-use super::{Command, Driver, Outcome, Request, SqlBackend};
+use super::{Command, Driver, Outcome, Request, Session, SqlBackend};
+use crate::stats::Brief;
 use crate::{Acquire, Error, ErrorKind, block_on};
 
 /// How many connections a call may try, when trying again is safe.
@@ -52,7 +53,7 @@ impl<D: Driver> Pool<D> {
     /// See [`crate::Pool::acquire`].
     #[track_caller]
     pub fn acquire(&self) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        self.hold(self.0.acquire(), None, Location::caller())
+        self.hold(self.0.acquire(), self.context().config().acquire_timeout)
     }
 
     /// See [`crate::Pool::acquire_within`].
@@ -61,15 +62,16 @@ impl<D: Driver> Pool<D> {
         &self,
         limit: Duration,
     ) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        let acquire = self.0.acquire_within(limit);
-        self.hold(acquire, Some(limit), Location::caller())
+        self.hold(self.0.acquire_within(limit), limit)
     }
 
     /// See [`crate::Pool::try_acquire`].
     #[track_caller]
     pub fn try_acquire(&self) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        let limit = self.context().config().connect_timeout;
-        self.hold(self.0.try_acquire(), Some(limit), Location::caller())
+        self.hold(
+            self.0.try_acquire(),
+            self.context().config().acquire_timeout,
+        )
     }
 
     /// See [`crate::Pool::acquire_many`].
@@ -78,25 +80,28 @@ impl<D: Driver> Pool<D> {
         &self,
         count: usize,
     ) -> impl Future<Output = Outcome<Vec<Lease<D>>, D>> + Send {
-        let (acquire, site) = (self.0.acquire_many(count), Location::caller());
+        let acquire = self.0.acquire_many(count);
         async move {
-            let mut leases = Vec::new();
-            for lease in acquire.await? {
-                leases.push(self.without_traces(lease, None, site).await?);
+            let (began, limit) = (Self::start_clock(), self.context().config().acquire_timeout);
+            let mut leases = acquire.await?;
+            for lease in &mut leases {
+                if !lease.forget_at_once() {
+                    lease.forget(began, limit).await?;
+                }
             }
-            Ok(leases)
+            Ok(leases.into_iter().map(Lease).collect())
         }
     }
 
     /// See [`crate::Pool::acquire_blocking`].
     #[track_caller]
     pub fn acquire_blocking(&self) -> Outcome<Lease<D>, D> {
+        let (began, limit) = (Self::start_clock(), self.context().config().acquire_timeout);
         let mut lease = self.0.acquire_blocking()?;
-        if lease.forget_at_once() {
-            return Ok(Lease(lease));
+        if !lease.forget_at_once() {
+            block_on("acquire_blocking", lease.forget(began, limit)).map_err(Error::cast)??;
         }
-        let clear = self.without_traces(lease, None, Location::caller());
-        block_on("acquire_blocking", clear).map_err(Error::cast)?
+        Ok(Lease(lease))
     }
 
     async fn run<R: Request<D>>(
@@ -108,7 +113,8 @@ impl<D: Driver> Pool<D> {
         let mut tries = 1;
         loop {
             let lease = Lease(self.0.acquire().at(site).await?);
-            match lease.0.call(&request, place).await {
+            // Boxed, so that the many callers in line do not each hold room for a running call.
+            match Box::pin(lease.0.call(&request, place)).await {
                 Ok(output) => return Ok(output),
                 Err(refusal) if refusal.repeatable && tries < MOST_TRIES => {}
                 Err(refusal) => return Err(lease.explain(refusal.error)),
@@ -127,46 +133,37 @@ impl<D: Driver> Pool<D> {
     async fn hold(
         &self,
         acquire: Acquire<'_, SqlBackend<D>>,
-        limit: Option<Duration>,
-        site: Site,
+        limit: Duration,
     ) -> Outcome<Lease<D>, D> {
-        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let began = Self::start_clock();
         let mut lease = acquire.await?;
-        if lease.forget_at_once() {
-            return Ok(Lease(lease));
+        if !lease.forget_at_once() {
+            Box::pin(lease.forget(began, limit)).await?;
         }
-        Box::pin(self.without_traces(lease, deadline, site)).await
+        Ok(Lease(lease))
     }
 
-    /// Clears the ids that other borrowers generated. It cannot wait until they are asked for,
-    /// since raw access may ask, and by then this borrower's own may be among them.
-    async fn without_traces(
-        &self,
-        mut lease: crate::Lease<SqlBackend<D>>,
-        deadline: Option<Instant>,
-        site: Site,
-    ) -> Outcome<Lease<D>, D> {
-        let config = self.context().config();
-        let deadline = deadline.unwrap_or_else(|| Instant::now() + config.acquire_timeout);
-        let left = || deadline.saturating_duration_since(Instant::now());
-        for _ in 0..MOST_TRIES {
-            if lease.forget_at_once() {
-                return Ok(Lease(lease));
-            }
-            let mut state = lease.state.lock().await;
-            let forget = lease.command(&mut state, Command::Forget);
-            let limit = left().max(lease.shared.grace());
-            if let Ok(Ok(())) = timeout(limit, forget).await {
-                state.traces = Traces::None;
-                drop(state);
-                return Ok(Lease(lease));
-            }
-            drop(state);
-            lease.discard();
-            lease = self.0.acquire_within(left()).at(site).await?;
-        }
-        let message = "one connection after another failed as it was made ready";
-        Err(Error::new(ErrorKind::Unavailable, message))
+    /// Only a driver that cannot pipeline ever waits to clear traces.
+    fn start_clock() -> Option<Instant> {
+        (!Session::<D>::IS_POSTGRES).then(Instant::now)
+    }
+}
+
+impl<D: Driver> Session<D> {
+    /// Clears the ids that other borrowers generated, within `limit` of `began`. It cannot wait
+    /// until they are asked for: raw access may ask, and by then this borrower may have its own.
+    async fn forget(&self, began: Option<Instant>, limit: Duration) -> Outcome<(), D> {
+        let waited = began.map_or(Duration::ZERO, |began| began.elapsed());
+        // A limit of next to nothing must still get an idle connection.
+        let left = limit.max(self.shared.grace()).saturating_sub(waited);
+        let mut state = self.state.lock().await;
+        let Ok(forgotten) = timeout(left, self.command(&mut state, Command::Forget)).await else {
+            let message = format!("no connection was ready within {}", Brief(limit));
+            return Err(Error::new(ErrorKind::Busy, message));
+        };
+        forgotten?;
+        state.traces = Traces::None;
+        Ok(())
     }
 }
 

@@ -41,6 +41,8 @@ pub(super) struct State<D: Driver> {
     /// Whether this borrower has run anything.
     pub(super) used: bool,
     pub(super) failures_in_a_row: u8,
+    /// How often the closure of the transaction under way has been run before.
+    pub(super) reruns: usize,
     /// Prepares that were never seen to end. Each may have left a statement on the server.
     pub(super) lost_prepares: u8,
     pub(super) replied_at: Option<Instant>,
@@ -119,6 +121,7 @@ impl<D: Driver> Session<D> {
             sent: false,
             used: false,
             failures_in_a_row: 0,
+            reruns: 0,
             lost_prepares: 0,
             replied_at: None,
             role: Role {
@@ -126,7 +129,7 @@ impl<D: Driver> Session<D> {
                 settled: None,
                 set_up: false,
                 was_writable: None,
-                doubts_answered: shared.demotion.doubts(),
+                doubts_answered: 0,
                 demotions_before: 0,
             },
         };
@@ -284,6 +287,7 @@ impl<D: Driver> State<D> {
     /// The transaction has been committed or rolled back.
     pub(super) fn leave_transaction(&mut self) {
         self.transaction = Progress::OUTSIDE;
+        self.reruns = 0;
         self.cache.unwind_scope(!self.marks.dirty);
     }
 }

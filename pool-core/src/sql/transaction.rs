@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::progress::{Phase, Progress, Setback};
 use super::rules::Place;
 use super::session::Line;
-use super::{Command, Driver, Fault, Lease, Outcome, Request, TransactionOptions};
+use super::{Command, Driver, Fault, Lease, Outcome, Request, Session, TransactionOptions};
 use crate::{Error, ErrorKind};
 
 /// A transaction's guard. Dropping it rolls back, without blocking or spawning.
@@ -125,6 +125,7 @@ impl<D: Driver> Transaction<'_, D> {
         drop(error);
         session.context.count_retry();
         sleep(session.shared.pause(&session.context, reruns)).await;
+        session.state.lock().await.reruns = reruns + 1;
         ControlFlow::Continue(())
     }
 
@@ -147,8 +148,9 @@ impl<D: Driver> Transaction<'_, D> {
         if state.transaction.is_open() {
             let commit = D::command(&session.connection, Command::Commit);
             if let Err(failure) = session.attend(&mut state, true, commit).await {
+                let failure = session.explain_conflict(&state, failure);
                 // PostgreSQL's failed commit always ends the transaction.
-                let ended = if super::Session::<D>::IS_POSTGRES && failure.fault != Fault::Lost {
+                let ended = if Session::<D>::IS_POSTGRES && failure.fault != Fault::Lost {
                     state.leave_transaction();
                     true
                 } else {

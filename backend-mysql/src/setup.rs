@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use millpond_core::sql::{Fault, Survey};
 use millpond_core::{ErrorKind, ServerLimits};
+use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::{FromValue, Queryable};
 use mysql_async::{Conn, Row, Value};
 
@@ -83,7 +84,17 @@ impl Report {
 
 pub(crate) async fn survey(conn: &mut Conn) -> Result<Survey, Failure> {
     let row = conn.query_first(format!("SELECT {SURVEY_COLUMNS}")).await;
-    Ok(Report::of(row.map_err(failure)?).survey())
+    let survey = Report::of(row.map_err(failure)?).survey();
+    let status = conn.last_ok_packet().map(|reply| reply.status_flags());
+    if status.is_some_and(|status| {
+        status.contains(StatusFlags::SERVER_STATUS_IN_TRANS)
+            || !status.contains(StatusFlags::SERVER_STATUS_AUTOCOMMIT)
+    }) {
+        let message = "a hook turned autocommit off or left a transaction open, so writes that \
+                       were acknowledged could be rolled back; use `transaction` instead";
+        return Err(Fault::Refused.because(Error::new(ErrorKind::Config, message)));
+    }
+    Ok(survey)
 }
 
 impl Baseline {

@@ -1,0 +1,11 @@
+//! Managed calls and raw access on a real MySQL or MariaDB server: what the conformance suite leaves
+//! out.
+
+mod abandoned;
+mod cache;
+mod calls;
+mod driver_facts;
+mod raw;
+mod round_trips;
+mod support;
+mod transactions;

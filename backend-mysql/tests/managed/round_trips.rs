@@ -1,0 +1,87 @@
+use millpond_mysql::Pool;
+use millpond_mysql::mysql_async::prelude::*;
+use millpond_testkit::eventually;
+
+use crate::support::Fixture;
+
+const INSERT: &str = "INSERT INTO t () VALUES ()";
+const UPDATE: &str = "UPDATE t SET n = NULL";
+
+/// The round trips of `work`, once it is warm, and of the clean-up after it.
+async fn warm_cost(fixture: &Fixture, db: &Pool, work: impl AsyncFn()) -> usize {
+    let mut cost = 0;
+    for _ in 0..2 {
+        let before = fixture.relay.round_trips();
+        work().await;
+        eventually("it is idle", async || db.stats().connections.idle == 1).await;
+        cost = fixture.relay.round_trips() - before;
+    }
+    cost
+}
+
+#[tokio::test]
+#[ignore = "needs a MySQL server"]
+async fn each_kind_of_use_costs_the_fewest_round_trips() {
+    let fixture = Fixture::new().await;
+    let db = fixture.pool().await;
+    let prepared = async || _ = db.exec_drop(INSERT, ()).await.unwrap();
+    let text = async || _ = db.query_drop(INSERT).await.unwrap();
+    let on_lease = async |sql| {
+        _ = db
+            .acquire()
+            .await
+            .unwrap()
+            .exec_drop(sql, ())
+            .await
+            .unwrap()
+    };
+    let raw = async || db.acquire().await.unwrap().ping().await.unwrap();
+    let look = async || _ = db.acquire().await.unwrap().id();
+    let transaction = async |commit| {
+        let mut tx = db.begin().await.unwrap();
+        for _ in 0..3 {
+            tx.exec_drop(INSERT, ()).await.unwrap();
+        }
+        if commit {
+            tx.commit().await.unwrap();
+        }
+    };
+    let costs = [
+        (
+            "a prepared write",
+            warm_cost(&fixture, &db, prepared).await,
+            1,
+        ),
+        ("a write as text", warm_cost(&fixture, &db, text).await, 1),
+        (
+            "an update on a lease",
+            warm_cost(&fixture, &db, async || on_lease(UPDATE).await).await,
+            1,
+        ),
+        // One clears the id that the borrower before has generated.
+        (
+            "an insert on a lease",
+            warm_cost(&fixture, &db, async || on_lease(INSERT).await).await,
+            2,
+        ),
+        ("raw access", warm_cost(&fixture, &db, raw).await, 3),
+        (
+            "a look at the driver's connection",
+            warm_cost(&fixture, &db, look).await,
+            0,
+        ),
+        (
+            "three statements",
+            warm_cost(&fixture, &db, async || transaction(true).await).await,
+            5,
+        ),
+        (
+            "three dropped",
+            warm_cost(&fixture, &db, async || transaction(false).await).await,
+            5,
+        ),
+    ];
+    for (what, cost, expected) in costs {
+        assert_eq!(cost, expected, "{what}");
+    }
+}

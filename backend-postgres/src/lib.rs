@@ -1,4 +1,14 @@
 //! A Millpond connection pool for PostgreSQL.
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), millpond_postgres::Error> {
+//! let db = millpond_postgres::Pool::connect("postgres://app:secret@localhost/shop").await?;
+//! let row = db.query_one("SELECT total FROM orders WHERE id = $1", &[&7]).await?;
+//! let total: i64 = row.get(0);
+//! # Ok(()) }
+//! ```
+//!
+//! Start at [`Pool`]. A [`Lease`] holds one connection, and reaches the whole of [`tokio_postgres`].
 
 mod connect;
 mod driver;
@@ -23,3 +33,7 @@ pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 
 /// An error from the pool or from its driver.
 pub type Error = millpond_core::Error<tokio_postgres::Error>;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/postgres.md")]
+struct Manual;

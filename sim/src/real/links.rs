@@ -18,6 +18,9 @@ const ERRANDS: [(&[u8], Errand); 3] = [
     (b"PROCESSLIST", Errand::Inquiry),
 ];
 
+/// Every MySQL connection looks itself up in that list.
+const LOOK_AT_SELF: &[u8] = b"IN (CONNECTION_ID())";
+
 /// A server that refuses a login has done so within this many round trips.
 const REFUSAL_ROUND_TRIPS: usize = 1;
 
@@ -43,7 +46,7 @@ pub(super) fn connections(
                 opened: (link.round_trips() > REFUSAL_ROUND_TRIPS).then(|| time(times.accepted)),
                 errand: ERRANDS
                     .iter()
-                    .find(|(bytes, _)| has_sent(bytes))
+                    .find(|(bytes, _)| has_sent(bytes) && !has_sent(LOOK_AT_SELF))
                     .map(|&(_, errand)| errand),
                 closed: times.client_closed.map(time),
                 ended: all_ended.then_some(records.ended),

@@ -37,3 +37,7 @@ pub type Error = millpond_core::Error<tokio_postgres::Error>;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/postgres.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/connecting.md")]
+struct Connecting;

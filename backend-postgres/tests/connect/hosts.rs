@@ -171,6 +171,9 @@ async fn writes_resume_on_a_promoted_standby_and_none_is_applied_twice() {
     };
     let start = Instant::now();
     eventually("the load is on", async || done_since(start) > 300).await;
+    // Long enough for the writers to send what will never be answered.
+    primary.freeze();
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     primary.kill().await;
     standby.promote().await;
     let promoted = Instant::now();

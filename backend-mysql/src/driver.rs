@@ -15,7 +15,7 @@ use mysql_common::named_params::ParsedNamedParams;
 use tokio::time::Instant;
 
 use crate::connect::Dialer;
-use crate::fault::{Failure, local};
+use crate::fault::{Failure, failure, local};
 use crate::identity::{self, Identity, Thread};
 use crate::job::{Job, Prepared};
 use crate::link::{Fuse, Link};
@@ -229,6 +229,15 @@ impl Driver for MySql {
         let activities = identity::visit(link.conn(), errands).await;
         let _ = link.into_conn().disconnect().await;
         Ok(activities?)
+    }
+
+    async fn visit_over(
+        connection: &mut Connection,
+        errands: &[(Errand, Identity)],
+    ) -> Result<Vec<Activity>, Failure> {
+        identity::visit(connection.link.conn(), errands)
+            .await
+            .map_err(failure)
     }
 
     async fn close(connection: Connection) {

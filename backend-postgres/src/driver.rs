@@ -263,9 +263,19 @@ impl Driver for Postgres {
         };
         let dialed = self.dialer.dial_again(&session.endpoint, timeout).await?;
         let link = Link::start(dialed.client, dialed.connection, None);
-        let activities = identity::visit(&link, errands).await;
+        let own_role = link.client.batch_execute(statements::BEFORE_VISIT);
+        let (_, activities) = join(own_role, identity::visit(&link, errands)).await;
         link.close().await;
         Ok(activities?)
+    }
+
+    async fn visit_over(
+        connection: &mut Connection,
+        errands: &[(Errand, Identity)],
+    ) -> Result<Vec<Activity>, Failure> {
+        identity::visit(&connection.link, errands)
+            .await
+            .map_err(failure)
     }
 
     async fn close(connection: Connection) {

@@ -76,12 +76,7 @@ pub(crate) async fn visit(
 ) -> Result<Vec<Activity>, tokio_postgres::Error> {
     let processes = || errands.iter().map(|(_, session)| session.process.as_ref());
     let look = statements::look(processes().flatten().map(|process| process.pid));
-    let (_, rows) = futures_util::future::join(
-        link.client.batch_execute(statements::BEFORE_VISIT),
-        link.rows(&look),
-    )
-    .await;
-    let rows = rows?;
+    let rows = link.rows(&look).await?;
     let mut activities = Vec::new();
     for ((errand, _), process) in errands.iter().zip(processes()) {
         let activity = process.and_then(|process| process.activity(&rows));
@@ -89,7 +84,11 @@ pub(crate) async fn visit(
             (errand, process, activity)
         {
             let end = statements::end_session(process.pid, process.started);
-            link.client.batch_execute(&end).await?;
+            match link.client.batch_execute(&end).await {
+                // This role may not be allowed to, which is no fault of the connection.
+                Err(error) if error.code().is_none() => return Err(error),
+                _ => {}
+            }
         }
         activities.push(activity.unwrap_or(Activity::Unknown));
     }

@@ -83,8 +83,8 @@ async fn batches_and_row_streams_work_through_a_lease_and_a_transaction() {
         .await
         .unwrap();
     assert_eq!(rows.try_collect::<Vec<_>>().await.unwrap().len(), 40_000);
-    let endless = "SELECT a.n FROM t a, t b, t c, t d, t e";
-    let mut rows = lease.query_stream::<i32, _>(endless).await.unwrap();
+    let endless = "SELECT REPEAT(a.n, 100000) FROM t a, t b";
+    let mut rows = lease.query_stream::<String, _>(endless).await.unwrap();
     rows.next().await.unwrap().unwrap();
     drop(rows);
     drop(lease);

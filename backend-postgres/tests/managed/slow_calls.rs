@@ -144,3 +144,40 @@ async fn trickle(server: std::net::SocketAddr) -> std::net::SocketAddr {
     });
     address
 }
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server"]
+async fn an_idle_connection_stands_in_when_the_server_has_no_room_for_the_spare() {
+    let fixture = Fixture::new().await;
+    let limit = format!("ALTER ROLE {} CONNECTION LIMIT 2", fixture.account.user);
+    fixture.admin.execute(&limit).await;
+    let db = fixture
+        .builder()
+        .min_size(2)
+        .max_size(2)
+        .connect()
+        .await
+        .unwrap();
+    let tx = db.begin().await.unwrap();
+    tx.execute(INSERT, &[&1]).await.unwrap();
+    let is_ours =
+        |link: &millpond_testkit::Link| link.last_sent().windows(6).any(|sql| sql == b"INSERT");
+    fixture
+        .relay
+        .links()
+        .into_iter()
+        .find(is_ours)
+        .unwrap()
+        .set(Fault::Swallow);
+    let stalled = tokio::time::timeout(millpond_testkit::PATIENCE, tx.execute(INSERT, &[&2]));
+    assert_fails(
+        stalled.await.unwrap(),
+        ErrorKind::Disconnected,
+        "no reply came",
+    );
+    drop(tx);
+    eventually("its session ends", async || {
+        fixture.admin.open_transactions().await == 0
+    })
+    .await;
+}

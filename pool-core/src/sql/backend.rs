@@ -179,9 +179,8 @@ impl<D: Driver> Backend for SqlBackend<D> {
         state.cache.catch_up(&self.0.caches);
         let doubts = self.0.demotion.doubts();
         if state.role.doubts_answered == doubts {
-            return self.timed(D::ping(&session.connection)).await;
-        }
-        if self
+            self.timed(D::ping(&session.connection)).await?;
+        } else if self
             .timed(D::survey(&mut session.connection))
             .await?
             .read_only
@@ -189,7 +188,7 @@ impl<D: Driver> Backend for SqlBackend<D> {
             return Err(self.demoted(session));
         }
         state.role.doubts_answered = doubts;
-        Ok(())
+        session.run_stranded_errands().await
     }
 
     async fn reset(&self, session: &mut Session<D>, _: &Context) -> Outcome<Setup, D> {
@@ -268,6 +267,7 @@ impl<D: Driver> Backend for SqlBackend<D> {
         if in_doubt {
             self.check(session).await?;
         }
+        session.run_stranded_errands().await?;
         Ok(survey.limits)
     }
 

@@ -130,6 +130,15 @@ pub trait Driver: Sized + Send + Sync + 'static {
         timeout: Duration,
     ) -> impl Future<Output = Result<Vec<Activity>, Error<Self::Error>>> + Send;
 
+    /// As [`visit`](Self::visit), over an idle connection of the pool to the same server. It serves
+    /// when that server takes no more connections, and must leave the session as it is.
+    fn visit_over(
+        _connection: &mut Self::Connection,
+        errands: &[(Errand, Self::Identity)],
+    ) -> impl Future<Output = Reply<Vec<Activity>, Self>> + Send {
+        ready(Ok(vec![Activity::Unknown; errands.len()]))
+    }
+
     /// Says goodbye on a connection that has nothing outstanding. Any other is simply dropped,
     /// which must free its socket and its tasks.
     fn close(connection: Self::Connection) -> impl Future<Output = ()> + Send;

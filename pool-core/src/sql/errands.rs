@@ -2,6 +2,9 @@
 //!
 //! Errands that wait together share a visit, so a whole pool of stalled calls costs few dials. They
 //! run as tasks of their own, because a handshake cut short counts against the client on MySQL.
+//!
+//! A server that is full or out of reach takes no visit. The errands are then stranded, until one of
+//! the pool's own connections to it is checked or opened.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,11 +16,16 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::backend::Shared;
-use super::{Activity, Driver, Errand, Session};
+use super::{Activity, Driver, Errand, Outcome, Session};
 use crate::Context;
 
 /// The least time between two visits that only look.
 const LOOK_PACE: Duration = Duration::from_millis(400);
+
+/// How long a stranded look waits for a connection. Its call will ask again.
+const STRANDED_LOOK: Duration = Duration::from_millis(500);
+/// Past this many, the oldest stranded errands are given up.
+const MOST_STRANDED: usize = 1_000;
 
 /// The errands that no visit has taken up yet.
 pub(super) struct Errands<I> {
@@ -27,6 +35,7 @@ pub(super) struct Errands<I> {
 
 struct Queue<I> {
     waiting: BTreeMap<u64, Waiting<I>>,
+    stranded: Vec<Waiting<I>>,
     last_ticket: u64,
 }
 
@@ -36,12 +45,41 @@ impl<I> Default for Errands<I> {
     fn default() -> Self {
         let queue = Queue {
             waiting: BTreeMap::new(),
+            stranded: Vec::new(),
             last_ticket: 0,
         };
         Self {
             queue: Mutex::new(queue),
             looking: tokio::sync::Mutex::default(),
         }
+    }
+}
+
+impl<I> Errands<I> {
+    fn take_stranded(&self, wanted: impl Fn(Errand, &I) -> bool) -> Vec<Waiting<I>> {
+        let stranded = &mut self.queue.lock().stranded;
+        let taken = stranded.extract_if(.., |((errand, identity), _)| wanted(*errand, identity));
+        taken.collect()
+    }
+}
+
+impl<D: Driver> Session<D> {
+    /// Runs the errands that are stranded on this idle session's server.
+    pub(super) async fn run_stranded_errands(&mut self) -> Outcome<(), D> {
+        let is_here = |_, other: &D::Identity| D::same_server(&self.identity, other);
+        let stranded = self.shared.errands.take_stranded(is_here);
+        if !stranded.is_empty() {
+            let (errands, answers): (Vec<_>, Vec<_>) = stranded.into_iter().unzip();
+            let visited = D::visit_over(&mut self.connection, &errands).await;
+            report(answers, visited.map_err(|failure| failure.error)?);
+        }
+        Ok(())
+    }
+}
+
+fn report(answers: Vec<oneshot::Sender<Activity>>, activities: Vec<Activity>) {
+    for (answer, activity) in answers.into_iter().zip(activities) {
+        let _ = answer.send(activity);
     }
 }
 
@@ -100,7 +138,10 @@ impl<D: Driver> Runner<D> {
         // One `connect_timeout` to wait for the spare connection, and one to use it.
         let limit = 2 * self.context.config().connect_timeout + LOOK_PACE;
         tokio::spawn(timeout(limit, ticket.serve(errand, self.context)));
-        answered.await.unwrap_or(Activity::Unknown)
+        match timeout(limit, answered).await {
+            Ok(Ok(activity)) => activity,
+            _ => Activity::Unknown,
+        }
     }
 }
 
@@ -118,7 +159,7 @@ impl<D: Driver> Ticket<D> {
 
     /// Visits the server for this errand and all like it. `false` if there was no need.
     async fn visit(&self, context: &Context) -> bool {
-        let _spare = context.spare().await;
+        let spare = context.spare().await;
         let (errands, answers): (Vec<_>, Vec<_>) = self.take_batch().into_iter().unzip();
         if errands.is_empty() {
             return false;
@@ -126,13 +167,26 @@ impl<D: Driver> Ticket<D> {
         let limit = context.config().connect_timeout;
         match timeout(limit, self.shared.driver.visit(&errands, limit)).await {
             Ok(Ok(activities)) => {
-                for (answer, activity) in answers.into_iter().zip(activities) {
-                    let _ = answer.send(activity);
-                }
+                report(answers, activities);
+                return true;
             }
             Ok(Err(error)) => tracing::debug!(%error, "could not ask the server about a session"),
             Err(_) => tracing::debug!("the server did not answer when asked about a session"),
         }
+        drop(spare);
+        let queue = &self.shared.errands.queue;
+        let given_up: Vec<_> = {
+            let stranded = &mut queue.lock().stranded;
+            stranded.extend(errands.into_iter().zip(answers));
+            let surplus = stranded.len().saturating_sub(MOST_STRANDED);
+            stranded.drain(..surplus).collect()
+        };
+        drop(given_up);
+        context.suspect_all();
+        sleep(STRANDED_LOOK).await;
+        self.shared
+            .errands
+            .take_stranded(|errand, _| errand == Errand::Look);
         true
     }
 

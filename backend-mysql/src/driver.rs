@@ -132,7 +132,7 @@ impl Driver for MySql {
             survey,
             round_trip,
             behind_pooler: false,
-            stand_in: dialed.stand_in,
+            seeks_writable: dialed.seeks_writable,
         })
     }
 

@@ -136,7 +136,7 @@ impl Driver for Postgres {
             survey: connection.survey_in(&survey),
             round_trip,
             behind_pooler: matches!(connection.path, Path::Pooled(_)),
-            stand_in: dialed.stand_in,
+            seeks_writable: dialed.seeks_writable,
             connection,
         })
     }

@@ -37,8 +37,8 @@ pub(crate) struct Dialer {
 pub(crate) struct Dialed {
     pub(crate) conn: Conn,
     pub(crate) endpoint: Endpoint,
-    /// A writable server was preferred, but only this read-only one answered.
-    pub(crate) stand_in: bool,
+    /// The dial looked for a writable server, whether or not it found one.
+    pub(crate) seeks_writable: bool,
 }
 
 impl Dialer {
@@ -171,7 +171,7 @@ impl From<Reached<Conn>> for Dialed {
         Self {
             conn: reached.connection,
             endpoint: reached.endpoint,
-            stand_in: reached.stand_in,
+            seeks_writable: reached.seeks_writable,
         }
     }
 }

@@ -119,7 +119,7 @@ pub(super) fn take_route(options: &mut Options, base: Option<&Opts>) -> Result<R
     {
         addresses.clone_from(resolved);
     }
-    Ok(Route::new(hosts, None))
+    Ok(Route::new(hosts, options.take_wanted()?))
 }
 
 /// Takes the login and the driver's own options.

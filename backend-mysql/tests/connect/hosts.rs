@@ -56,6 +56,9 @@ async fn writes_follow_the_writable_host_past_closed_and_silent_ones() {
     for server in [&old, &new] {
         assert_eq!(server.admin().int("SELECT count(*) FROM t").await, 1);
     }
+    let both = url(&old, &format!("{},{}", new.addr(), old.addr()));
+    let reader = ask(both + "?target_session_attrs=read-only", "@@port").await;
+    assert_eq!(reader.unwrap(), old.addr().port().to_string());
     assert!(asked > 0);
     assert_eq!(silent.dials(), asked);
 }

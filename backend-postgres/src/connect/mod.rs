@@ -53,8 +53,8 @@ pub(crate) struct Dialed {
     pub(crate) client: Client,
     pub(crate) connection: Connection,
     pub(crate) endpoint: Endpoint,
-    /// A writable server was preferred, but only this read-only one answered.
-    pub(crate) stand_in: bool,
+    /// The dial looked for a writable server, whether or not it found one.
+    pub(crate) seeks_writable: bool,
 }
 
 impl Dialer {
@@ -246,7 +246,7 @@ impl From<Reached<(Client, Connection)>> for Dialed {
             client,
             connection,
             endpoint: reached.endpoint,
-            stand_in: reached.stand_in,
+            seeks_writable: reached.seeks_writable,
         }
     }
 }

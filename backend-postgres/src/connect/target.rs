@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use millpond_core::Error;
-use millpond_core::net::{Host, Options, Route, Wanted, invalid, unwrap_pasted};
+use millpond_core::net::{Host, Options, Route, invalid, unwrap_pasted};
 use tokio_postgres::Config;
 use tokio_postgres::config::{self, TargetSessionAttrs};
 
@@ -162,18 +162,7 @@ pub(super) fn take_route(options: &mut Options) -> Result<Route, Error> {
     let addresses = addresses.into_iter().chain(std::iter::repeat(None));
     let hosts = (names.iter().zip(addresses)).map(|((name, port), ip)| host(name, *port, ip));
     let hosts = hosts.collect::<Result<_, _>>()?;
-    let wanted = options.choice(
-        &["target_session_attrs"],
-        &[
-            ("any", Wanted::Any),
-            ("read-write", Wanted::Writable),
-            ("read-only", Wanted::ReadOnly),
-            ("primary", Wanted::Primary),
-            ("standby", Wanted::Standby),
-            ("prefer-standby", Wanted::PreferStandby),
-        ],
-    )?;
-    let mut route = Route::new(hosts, wanted);
+    let mut route = Route::new(hosts, options.take_wanted()?);
     let orders = [("disable", false), ("random", true)];
     if options.choice(&["load_balance_hosts"], &orders)? == Some(true) {
         route.shuffle();

@@ -1,5 +1,8 @@
 //! Which of several servers a dial looks for.
 
+use super::Options;
+use crate::Error;
+
 /// What a server says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Role {
@@ -14,7 +17,7 @@ pub struct Role {
 pub enum Wanted {
     /// The first that answers.
     Any,
-    /// A writable one, or else any.
+    /// A writable one. Any will do until one has been found.
     PreferWritable,
     /// A standby, or else any.
     PreferStandby,
@@ -42,5 +45,22 @@ impl Wanted {
 
     pub(super) fn is_preference(self) -> bool {
         matches!(self, Self::PreferWritable | Self::PreferStandby)
+    }
+}
+
+impl Options {
+    /// Takes `target_session_attrs`, with libpq's values.
+    pub fn take_wanted(&mut self) -> Result<Option<Wanted>, Error> {
+        self.choice(
+            &["target_session_attrs"],
+            &[
+                ("any", Wanted::Any),
+                ("read-write", Wanted::Writable),
+                ("read-only", Wanted::ReadOnly),
+                ("primary", Wanted::Primary),
+                ("standby", Wanted::Standby),
+                ("prefer-standby", Wanted::PreferStandby),
+            ],
+        )
     }
 }

@@ -56,8 +56,8 @@ pub struct Reached<C> {
     pub connection: C,
     /// Where it leads.
     pub endpoint: Endpoint,
-    /// A writable server was preferred, but only this read-only one answered.
-    pub stand_in: bool,
+    /// The dial looked for a writable server, whether or not it found one.
+    pub seeks_writable: bool,
 }
 
 /// The hosts of a URL, and what earlier dials learned about them.
@@ -74,11 +74,17 @@ pub struct Route {
 struct Memory {
     /// The host that last had the wanted role.
     favourite: Option<usize>,
+    ever_suited: bool,
     /// Hosts and addresses that keep or kept a dial waiting, and when.
     silent: Vec<(usize, Option<Endpoint>, Instant)>,
 }
 
 impl Memory {
+    fn note_suited(&mut self, host: usize) {
+        self.favourite = Some(host);
+        self.ever_suited = true;
+    }
+
     fn note(&mut self, host: usize, endpoint: Option<&Endpoint>, is_silent: bool) {
         (self.silent).retain(|(h, at, _)| (*h, at.as_ref()) != (host, endpoint));
         if is_silent {
@@ -162,15 +168,15 @@ impl Route {
             let first_failure = failures.len();
             for endpoint in &endpoints {
                 let is_last = order.last() == Some(&host) && endpoints.last() == Some(endpoint);
-                let settle = is_last && second_choice.is_none() && self.wanted.is_preference();
+                let settle = is_last && second_choice.is_none() && self.takes_second_best();
                 let visit = self.visit(opener, endpoint, credentials, settle);
                 let error = match self.watch(host, Some(endpoint), timeout, visit).await {
                     Ok(Visit::Suits(connection)) => {
-                        self.memory.lock().favourite = Some(host);
-                        return Ok(self.reached(connection, endpoint, false));
+                        self.memory.lock().note_suited(host);
+                        return Ok(self.reached(connection, endpoint));
                     }
                     Ok(Visit::StandsIn(connection)) => {
-                        return Ok(self.reached(connection, endpoint, true));
+                        return Ok(self.reached(connection, endpoint));
                     }
                     Ok(Visit::Unsuited(objection)) => {
                         second_choice.get_or_insert_with(|| endpoint.clone());
@@ -189,9 +195,9 @@ impl Route {
                 }
             }
         }
-        if let Some(endpoint) = second_choice.filter(|_| self.wanted.is_preference()) {
+        if let Some(endpoint) = second_choice.filter(|_| self.takes_second_best()) {
             match within(timeout, opener.open(&endpoint, credentials)).await {
-                Ok(connection) => return Ok(self.reached(connection, &endpoint, true)),
+                Ok(connection) => return Ok(self.reached(connection, &endpoint)),
                 Err(error) => failures.push(about(&endpoint, error)),
             }
         }
@@ -207,7 +213,7 @@ impl Route {
     ) -> Result<Reached<O::Connection>, Error> {
         let credentials = self.credentials(timeout).await?;
         match within(timeout, opener.open(endpoint, credentials.as_ref())).await {
-            Ok(connection) => Ok(self.reached(connection, endpoint, false)),
+            Ok(connection) => Ok(self.reached(connection, endpoint)),
             Err(error) => Err(cannot_connect(about(endpoint, error))),
         }
     }
@@ -218,6 +224,15 @@ impl Route {
         };
         let fetched = within(timeout, provider.fetch()).await;
         (fetched.map(Some)).map_err(|error| about("the credentials provider failed", error))
+    }
+
+    /// Once there has been a writable host, the lack of one is an outage. Callers wait that out,
+    /// whereas a pool filled from a standby would refuse their writes, also after it had ended.
+    fn takes_second_best(&self) -> bool {
+        match self.wanted {
+            Wanted::PreferWritable => !self.memory.lock().ever_suited,
+            wanted => wanted.is_preference(),
+        }
     }
 
     fn host_order(&self) -> Vec<usize> {
@@ -313,11 +328,11 @@ impl Route {
         outcome.unwrap_or_else(|_| Err(timed_out(timeout)))
     }
 
-    fn reached<C>(&self, connection: C, endpoint: &Endpoint, second_best: bool) -> Reached<C> {
+    fn reached<C>(&self, connection: C, endpoint: &Endpoint) -> Reached<C> {
         Reached {
             connection,
             endpoint: endpoint.clone(),
-            stand_in: second_best && self.wanted == Wanted::PreferWritable,
+            seeks_writable: matches!(self.wanted, Wanted::PreferWritable | Wanted::Writable),
         }
     }
 

@@ -163,7 +163,7 @@ impl<D: Driver> Backend for SqlBackend<D> {
         let demotions_before = self.0.demotions.load(Relaxed);
         let doubts_before = self.0.demotion.doubts();
         let dialed = self.0.driver.dial(context).await?;
-        if dialed.stand_in {
+        if dialed.seeks_writable {
             self.0.demotion.expect_writes();
         }
         self.0.note_round_trip(dialed.round_trip);

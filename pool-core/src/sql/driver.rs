@@ -176,8 +176,8 @@ pub struct Dialed<D: Driver> {
     pub round_trip: Duration,
     /// Whether a transaction pooler stands between it and the server.
     pub behind_pooler: bool,
-    /// Whether a writable server was wanted, and only a read-only one answered.
-    pub stand_in: bool,
+    /// Whether the dial looked for a writable server, even if it found none.
+    pub seeks_writable: bool,
 }
 
 /// A session's limits, and whether it can write.

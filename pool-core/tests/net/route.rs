@@ -47,13 +47,13 @@ impl Network {
         self.servers.lock().insert(server, state);
     }
 
-    /// The servers tried, the last of them reached, and whether that is a stand-in.
+    /// The servers tried, the last of them reached, and whether a writable one was sought.
     async fn dial(&self, route: &Route) -> Result<(Vec<u8>, bool), Error> {
         self.dialled.lock().clear();
         let reached = route.dial(self, TIMEOUT).await?;
         let dialled = self.dialled.lock().clone();
         assert_eq!(dialled.last(), Some(&reached.connection.0));
-        Ok((dialled, reached.stand_in))
+        Ok((dialled, reached.seeks_writable))
     }
 }
 
@@ -109,24 +109,23 @@ async fn the_writable_host_is_found_and_then_dialled_first() {
         Network::of(&[Standby, Down, Primary]),
         route("n1,n2,n3", None),
     );
-    assert_eq!(network.dial(&route).await.unwrap(), (vec![1, 2, 3], false));
-    assert_eq!(network.dial(&route).await.unwrap(), (vec![3], false));
+    assert_eq!(network.dial(&route).await.unwrap(), (vec![1, 2, 3], true));
+    assert_eq!(network.dial(&route).await.unwrap().0, [3]);
 
     network.set(3, Down);
-    assert_eq!(
-        network.dial(&route).await.unwrap(),
-        (vec![3, 1, 2, 1], true)
-    );
+    let outage = network.dial(&route).await.unwrap_err();
+    assert_eq!(outage.kind(), ErrorKind::Unavailable);
     network.set(1, Primary);
-    assert_eq!(network.dial(&route).await.unwrap(), (vec![3, 1], false));
-    assert_eq!(network.dial(&route).await.unwrap(), (vec![1], false));
+    assert_eq!(network.dial(&route).await.unwrap().0, [3, 1]);
+    assert_eq!(network.dial(&route).await.unwrap().0, [1]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_read_only_host_stands_in_only_where_there_was_a_choice() {
+async fn a_read_only_host_serves_where_none_has_been_writable() {
     let network = Network::of(&[Down, Standby, Standby]);
     let dial = async |names| network.dial(&route(names, None)).await.unwrap();
     assert_eq!(dial("n1,n2").await, (vec![1, 2], true));
+    assert_eq!(dial("n2,n3").await, (vec![2, 3, 2], true));
     assert_eq!(dial("n2-3").await, (vec![2], false));
 }
 

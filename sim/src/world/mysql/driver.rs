@@ -200,7 +200,7 @@ impl Driver for Model {
             survey: survey(&said),
             round_trip: began.elapsed(),
             behind_pooler: false,
-            stand_in: reached.stand_in,
+            seeks_writable: reached.seeks_writable,
         })
     }
 

@@ -36,28 +36,35 @@ impl Mishap {
     }
 }
 
+/// Caches `insert(1)` on every connection. A statement that has yet to be prepared survives a dead
+/// connection, and would hide it.
+async fn warm(pool: &impl ServerSubject, size: usize) {
+    for mut lease in hold(pool, size).await {
+        lease.query(&insert(1)).await.unwrap();
+    }
+}
+
 pub async fn a_pool_at_rest_fails_no_request_after_the_server_fails<S: ServerSubject>() {
     let rig = Rig::private(Server::builder(S::KIND)).await;
     rig.create("CREATE TABLE t (n int)").await;
     let pool: S = rig.direct(sized(20)).await;
-    let mut written = 0;
     for mishap in Mishap::ALL {
+        warm(&pool, 20).await;
+        rig.admin.execute("DELETE FROM t").await;
         // At rest means that the last reply is older than the trust window.
         sleep(ms(600)).await;
         let _busy = busy().await;
         mishap.strike(&rig).await;
-        let write = async |n| {
-            pool.execute(&insert(n))
-                .await
-                .unwrap_or_else(|error| panic!("after {mishap:?}: {error}"))
+        let write = async || {
+            let outcome = pool.execute(&insert(1)).await;
+            outcome.unwrap_or_else(|error| panic!("after {mishap:?}: {error}"));
         };
-        write(written).await;
-        join_all((written + 1..written + 40).map(write)).await;
-        written += 40;
+        write().await;
+        join_all((1..40).map(|_| write())).await;
+        assert_eq!(rig.stored().await, [1; 40]);
         at_rest(&pool).await;
         counts_agree(&pool, &rig).await;
     }
-    assert_eq!(rig.stored().await, Vec::from_iter(0..written));
 }
 
 pub async fn under_load_only_writes_in_flight_fail<S: ServerSubject>() {
@@ -121,10 +128,7 @@ pub async fn the_second_request_succeeds_however_many_connections_died<S: Server
     rig.create("CREATE TABLE t (n int)").await;
     // Every connection is still trusted, and gives no sign of its death until it is used.
     let pool: S = rig.relayed(sized(20).trust_window(PATIENCE)).await;
-    // A statement that has yet to be prepared would simply be tried on another connection.
-    for mut lease in hold(&pool, 20).await {
-        lease.query(&insert(1)).await.unwrap();
-    }
+    warm(&pool, 20).await;
     rig.relay.existing(Fault::CutReply);
     pool.execute(&insert(1)).await.unwrap_err();
     for _ in 0..20 {
@@ -163,13 +167,14 @@ pub async fn swallowed_idle_connections_delay_a_request_under_a_second<S: Server
         let pool: S = rig
             .relayed(Settings::default().min_size(10).max_size(max_size))
             .await;
+        warm(&pool, 10).await;
         rig.relay.existing(Fault::Swallow);
         sleep(ms(2000)).await;
         let _quiet = quiet().await;
-        within(ms(1000), "the first request", pool.execute(&insert(0)))
+        within(ms(1000), "the first request", pool.execute(&insert(1)))
             .await
             .unwrap();
-        let twenty = join_all((1..=20).map(async |n| pool.execute(&insert(n)).await.unwrap()));
+        let twenty = join_all((0..20).map(async |_| pool.execute(&insert(1)).await.unwrap()));
         within(ms(1000), "the next twenty", twenty).await;
     }
 }

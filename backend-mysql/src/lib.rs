@@ -1,13 +1,4 @@
-//! A Millpond connection pool for MySQL and MariaDB.
-//!
-//! ```no_run
-//! # async fn example() -> Result<(), millpond_mysql::Error> {
-//! let db = millpond_mysql::Pool::connect("mysql://app:secret@localhost/shop").await?;
-//! let total: Option<i64> = db.exec_first("SELECT total FROM orders WHERE id = ?", (7,)).await?;
-//! # Ok(()) }
-//! ```
-//!
-//! Start at [`Pool`]. A [`Lease`] holds one connection, and reaches the whole of [`mysql_async`].
+#![doc = include_str!("../README.md")]
 
 mod connect;
 mod driver;
@@ -36,5 +27,5 @@ pub use self::request::Done;
 pub type Error = millpond_core::Error<mysql_async::Error>;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/mysql.md")]
+#[doc = include_str!("../docs/mysql.md")]
 struct Manual;

@@ -1,14 +1,4 @@
-//! A Millpond connection pool for PostgreSQL.
-//!
-//! ```no_run
-//! # async fn example() -> Result<(), millpond_postgres::Error> {
-//! let db = millpond_postgres::Pool::connect("postgres://app:secret@localhost/shop").await?;
-//! let row = db.query_one("SELECT total FROM orders WHERE id = $1", &[&7]).await?;
-//! let total: i64 = row.get(0);
-//! # Ok(()) }
-//! ```
-//!
-//! Start at [`Pool`]. A [`Lease`] holds one connection, and reaches the whole of [`tokio_postgres`].
+#![doc = include_str!("../README.md")]
 
 mod connect;
 mod driver;
@@ -35,9 +25,9 @@ pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 pub type Error = millpond_core::Error<tokio_postgres::Error>;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/postgres.md")]
+#[doc = include_str!("../docs/postgres.md")]
 struct Manual;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/connecting.md")]
+#[doc = include_str!("../docs/connecting.md")]
 struct Connecting;

@@ -1,23 +1,4 @@
-//! A Millpond connection pool for SQLite.
-//!
-//! One writer and several readers run your closures over [`rusqlite`], off the async threads.
-//! Writes that queue together share a commit.
-//!
-//! ```
-//! # #[tokio::main]
-//! # async fn main() -> millpond_sqlite::Result<()> {
-//! let db = millpond_sqlite::Pool::open(":memory:").await?;
-//! db.write(|tx| tx.execute_batch("CREATE TABLE orders (sku TEXT)")).await?;
-//!
-//! let sku = String::from("A-113");
-//! db.write(move |tx| tx.execute("INSERT INTO orders VALUES (?)", [&sku])).await?;
-//! let count: i64 = db.read(|c| c.query_row("SELECT count(*) FROM orders", [], |r| r.get(0))).await?;
-//! assert_eq!(count, 1);
-//! # Ok(())
-//! # }
-//! ```
-//!
-//! The default feature `bundled` compiles SQLite in. Without it, the system's library is linked.
+#![doc = include_str!("../README.md")]
 
 mod backend;
 mod batch;
@@ -50,5 +31,5 @@ pub type Error = millpond_core::Error<rusqlite::Error>;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/sqlite.md")]
+#[doc = include_str!("../docs/sqlite.md")]
 struct Manual;

@@ -1,4 +1,4 @@
-//! The driver-agnostic core of the Millpond connection pool.
+#![doc = include_str!("../README.md")]
 
 #[cfg(feature = "classing")]
 pub mod classing;

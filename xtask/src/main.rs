@@ -17,7 +17,9 @@ Usage: cargo xtask COMMAND
   test [--matrix] [FILTER]       Find or install the servers, then run every test;
                                  --matrix repeats the server tests on all four servers
   sim [ARGS]                     Run the fault simulation (try --help)
-  bench [ARGS]                   Run the benchmarks (try --help)";
+  bench [ARGS]                   Run the benchmarks (try --help)
+  soak [--minutes N] [ARGS]      Make bank transfers under random faults (try --help)
+  dist                           Package the libraries, and build and run new projects on them";
 
 /// Whether the command succeeded, or why it could not be run.
 type Outcome = Result<bool, String>;
@@ -26,7 +28,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     let outcome = match arguments.as_slice() {
-        [] | ["help" | "--help" | "-h"] | ["test" | "demo", "--help" | "-h"] => {
+        [] | ["help" | "--help" | "-h"] | ["test" | "demo" | "dist", "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(true)
         }
@@ -34,6 +36,9 @@ fn main() -> ExitCode {
         ["test", rest @ ..] => test::run(rest),
         ["sim", rest @ ..] => sim(rest),
         ["bench", rest @ ..] => bench(rest),
+        ["soak", rest @ ..] => soak(rest),
+        ["dist"] => dist(),
+        ["dist", ..] => Err("`dist` takes no arguments".to_owned()),
         [other, ..] => Err(format!("there is no command `{other}`\n\n{USAGE}")),
     };
     match outcome {
@@ -102,6 +107,25 @@ fn bench(arguments: &[&str]) -> Outcome {
         command.args(["--no-default-features", "--features", &suites.join(",")]);
     }
     run(command.args(["--release", "--"]).args(arguments))
+}
+
+fn soak(arguments: &[&str]) -> Outcome {
+    // Naming no backend runs them all.
+    let narrows = |word: &&str| ["sqlite", "postgres", "mysql", "--help", "-h"].contains(word);
+    for (name, kind) in [("postgres", Kind::Postgres), ("mysql", Kind::Mysql)] {
+        if arguments.contains(&name) || !arguments.iter().any(narrows) {
+            needs::server(kind)?;
+        }
+    }
+    run(cargo("run", ".")
+        .args(["--package", "millpond-soak", "--"])
+        .args(arguments))
+}
+
+fn dist() -> Outcome {
+    needs::server(Kind::Postgres)?;
+    needs::server(Kind::Mysql)?;
+    run(cargo("run", ".").args(["--package", "millpond-dist"]))
 }
 
 /// `cargo SUBCOMMAND` for the workspace in this folder of the project.

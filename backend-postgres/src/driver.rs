@@ -157,6 +157,10 @@ impl Driver for Postgres {
         connection.link.traffic()
     }
 
+    fn set_shared(connection: &Connection, shared: bool) {
+        connection.link.set_shared(shared);
+    }
+
     async fn ping(connection: &Connection) -> Result<(), Failure> {
         let client = &connection.link.client;
         client.check_connection().await.map_err(failure)

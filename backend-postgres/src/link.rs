@@ -24,6 +24,7 @@ struct Signals {
     /// How often the task has woken, which it does whenever bytes move.
     wakes: AtomicU64,
     severed: AtomicBool,
+    shared: AtomicBool,
 }
 
 /// Aborts on drop. Left alone, the task would wait for every reply, for ever on a dead network.
@@ -55,6 +56,10 @@ impl Link {
 
     pub(crate) fn traffic(&self) -> u64 {
         self.signals.wakes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_shared(&self, shared: bool) {
+        self.signals.shared.store(shared, Ordering::Relaxed);
     }
 
     pub(crate) fn sever(&self) {
@@ -106,7 +111,14 @@ impl Text {
 }
 
 async fn drive(mut connection: Connection, signals: Arc<Signals>, pool: Option<Context>) {
+    let mut has_yielded = false;
     let failure = poll_fn(|context| {
+        // Behind the other senders in the scheduler's queue, one system call serves them all.
+        has_yielded = !has_yielded && signals.shared.load(Ordering::Relaxed);
+        if has_yielded {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         signals.wakes.fetch_add(1, Ordering::Relaxed);
         while !signals.severed.load(Ordering::Acquire) {
             match ready!(connection.poll_message(context)) {

@@ -178,6 +178,7 @@ fn totals(stats: &Stats) -> impl Iterator<Item = (Series, &'static str, u64)> {
         ("millpond.checks", "Checks begun", all.checks),
         ("millpond.resets", "Resets begun", all.resets),
         ("millpond.retries", "Reads and transactions run again", all.retries),
+        ("millpond.pipelined", "Reads that shared another's loan", all.pipelined),
     ];
     closed.chain(plain.map(unlabelled))
 }

@@ -11,6 +11,7 @@ use crate::stats::{Connections, Phase, Stats};
 
 /// A census of a larger pool and queue is shared by the callers that fail close together.
 const CHEAP_CENSUS: usize = 256;
+const RECENT: Span = Span::millis(1_000);
 const CENSUS_LIFE: Span = Span::millis(100);
 
 /// The pool at the moment when a caller failed.
@@ -22,6 +23,8 @@ pub(crate) struct Census {
     pub(crate) holders: Vec<Holder>,
     /// The last dial's error, if no dial has succeeded since.
     pub(crate) outage: Option<Error>,
+    /// Whether it is the server, more than the borrowers, that keeps callers waiting.
+    pub(crate) server_is_silent: bool,
     /// When the upkeep task is due to run next.
     upkeep_due: Time,
 }
@@ -75,11 +78,15 @@ impl<C: Send + 'static, W> Machine<C, W> {
                 ..self.holder(slot, holding)
             })
         });
+        let connections = self.connections();
+        let unanswered = connections.opening + connections.checking + connections.resetting;
+        let has_replied = self.proof.serial > 0 && self.now < self.proof.at + RECENT;
         Census {
             at: self.now,
-            connections: self.connections(),
+            server_is_silent: unanswered > connections.lent && !has_replied,
+            connections,
             max_size: self.policy.max_size,
-            waiting: self.queue.len(),
+            waiting: self.waiting(),
             holders: holders.collect(),
             outage: self.dialling.outage.as_ref().map(|o| o.error.clone()),
             upkeep_due: self.next_sweep,
@@ -120,7 +127,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             max_size: self.policy.max_size,
             server_limit: self.warnings.server_limit,
             connections,
-            waiting: self.queue.len(),
+            waiting: self.waiting(),
             utilisation: connections.lent as f64 / self.policy.max_size as f64,
             outage: outage.map(|outage| (self.now - outage.since).into()),
             last_error: None,

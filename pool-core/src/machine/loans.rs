@@ -96,7 +96,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             {
                 return Answer::Refused(Refusal::WouldQueue);
             }
-            if self.queue.len() >= self.policy.max_waiters {
+            if self.waiting() >= self.policy.max_waiters {
                 self.totals.queue_full += 1;
                 return Answer::Refused(Refusal::QueueFull(self.recent_census()));
             }
@@ -105,6 +105,25 @@ impl<C: Send + 'static, W> Machine<C, W> {
         let answer = self.join(request, place, waker);
         self.supply();
         answer
+    }
+
+    /// Counts a caller that shares another's place in line. `false` if too many wait.
+    #[cfg(feature = "sql")]
+    pub(crate) fn add_passenger(&mut self) -> bool {
+        let fits = self.waiting() < self.policy.max_waiters;
+        self.passengers += usize::from(fits);
+        fits
+    }
+
+    #[cfg(feature = "sql")]
+    pub(crate) fn remove_passenger(&mut self, carried: bool) {
+        self.passengers -= 1;
+        self.totals.pipelined += u64::from(carried);
+    }
+
+    #[inline]
+    pub(super) fn waiting(&self) -> usize {
+        self.queue.len() + self.passengers
     }
 
     /// Swaps `waker` for the one that the waiter left before. Fails if its answer has come.

@@ -117,6 +117,8 @@ pub(crate) struct Machine<C, W> {
     /// By time of last use, the latest at the back. Lending from there lets the others age out.
     idle: VecDeque<SlotId>,
     queue: Queue<C, W>,
+    /// Callers that wait without a place of their own in the queue.
+    passengers: usize,
     slots: Slots<C>,
     totals: Totals,
     policy: Policy,
@@ -164,6 +166,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             effects: Effects::NONE,
             idle: VecDeque::new(),
             queue: Queue::new(),
+            passengers: 0,
             slots: Slots::new(),
             policy,
             totals: Totals::default(),

@@ -36,6 +36,7 @@ pub struct Config {
     pub statement_cache_size: usize,
     pub transaction_retries: usize,
     pub harmless_functions: Vec<String>,
+    pub pipeline_reads: bool,
     pub own_runtime: bool,
     pub jitter_seed: u64,
 }
@@ -89,6 +90,7 @@ impl Config {
                 0..=1_000,
             )?,
             harmless_functions: set.harmless_functions.clone().unwrap_or_default().0,
+            pipeline_reads: set.pipeline_reads.unwrap_or(true),
             own_runtime: set.own_runtime.unwrap_or(false),
             jitter_seed: set.jitter_seed.unwrap_or_else(|| fastrand::u64(..)),
         })

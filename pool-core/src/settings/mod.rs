@@ -64,6 +64,9 @@ macro_rules! with_settings {
             transaction_retries: usize = usize,
             /// Your own SQL functions that leave no session state. Default: none.
             harmless_functions: $crate::Names = impl Into<$crate::Names>,
+            /// Lets quick `read()` calls share a PostgreSQL connection when they would otherwise
+            /// queue. Default: on.
+            pipeline_reads: bool = bool,
             /// Runs the pool's upkeep and connections on a thread of their own, for a pool that is
             /// shared between runtimes. Default: off.
             own_runtime: bool = bool,

@@ -31,7 +31,7 @@ pub(super) fn refusal(
         ),
         Refusal::QueueFull(census) => {
             let problem = format!("{} callers wait already (`max_waiters`)", census.waiting);
-            diagnosis(config, &problem, &census)
+            diagnosis(config, &problem, &census, false)
         }
         Refusal::TimedOut(census) if from_elsewhere && census.upkeep_is_late(STALLED) => {
             Error::new(
@@ -53,7 +53,7 @@ pub(super) fn refusal(
 
 pub(super) fn timeout(config: &Config, limit: Duration, census: &Census) -> Error {
     let problem = format!("no connection after {}", Brief(limit));
-    diagnosis(config, &problem, census)
+    diagnosis(config, &problem, census, census.server_is_silent)
 }
 
 pub(super) fn unfinished_close(config: &Config, limit: Duration, census: &Census) -> Error {
@@ -85,12 +85,11 @@ pub(super) fn ended_runtime<E>(error: Error<E>) -> Error<E> {
 }
 
 /// Busy or down, the counts, the holders, and the last dial's error.
-fn diagnosis(config: &Config, problem: &str, census: &Census) -> Error {
+fn diagnosis(config: &Config, problem: &str, census: &Census, silent: bool) -> Error {
     let Census { connections, .. } = census;
-    let unanswered = connections.opening + connections.checking + connections.resetting;
     let (kind, state) = if census.outage.is_some() {
         (ErrorKind::Unavailable, "cannot connect to its server")
-    } else if unanswered > connections.lent {
+    } else if silent {
         (ErrorKind::Unavailable, "is waiting for its server")
     } else {
         (ErrorKind::Busy, "is busy")

@@ -13,6 +13,8 @@ mod lock;
 mod log;
 #[cfg(test)]
 mod model_checks;
+#[cfg(feature = "sql")]
+pub(crate) mod passenger;
 pub(crate) mod pool;
 mod runtime;
 mod upkeep;

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::cache::Caches;
+use super::convoy::Station;
 use super::demotion::Demotion;
 use super::errands::{Errands, Runner};
 use super::session::{Line, Marks, Traces};
@@ -24,7 +25,7 @@ const GRACE: Duration = Duration::from_millis(150);
 const STOP_WAIT: Duration = Duration::from_secs(1);
 
 /// The [`Backend`] for a [`Driver`].
-pub struct SqlBackend<D: Driver>(Arc<Shared<D>>);
+pub struct SqlBackend<D: Driver>(pub(super) Arc<Shared<D>>);
 
 /// What a pool's sessions have in common.
 pub(super) struct Shared<D: Driver> {
@@ -32,6 +33,7 @@ pub(super) struct Shared<D: Driver> {
     pub(super) caches: Caches,
     pub(super) errands: Errands<D::Identity>,
     pub(super) demotion: Demotion,
+    pub(super) station: Station<D>,
     jitter: Mutex<Option<fastrand::Rng>>,
     /// A running mean, in microseconds.
     round_trip: AtomicU64,
@@ -41,7 +43,11 @@ pub(super) struct Shared<D: Driver> {
 
 impl<D: Driver> Shared<D> {
     pub(super) fn grace(&self) -> Duration {
-        GRACE + 4 * Duration::from_micros(self.round_trip.load(Relaxed))
+        GRACE + 4 * self.round_trip()
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        Duration::from_micros(self.round_trip.load(Relaxed))
     }
 
     /// A random pause before try number `tries + 1`, which tends to double from one to the next.
@@ -70,6 +76,7 @@ impl<D: Driver> SqlBackend<D> {
             caches: Caches::default(),
             errands: Errands::default(),
             demotion: Demotion::default(),
+            station: Station::default(),
             jitter: Mutex::default(),
             round_trip: AtomicU64::new(0),
             demotions: AtomicU64::new(0),

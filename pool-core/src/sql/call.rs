@@ -13,7 +13,6 @@ use super::session::{Line, State, Traces};
 use super::watch::{Interruption, watch};
 use super::{Command, Driver, Fault, Outcome, Reply, Request, Session};
 use crate::classing::{Access, Verdict, classify};
-use crate::stats::Brief;
 use crate::{Error, ErrorKind};
 
 /// A call that failed.
@@ -246,8 +245,7 @@ impl<D: Driver> Session<D> {
             }
             Err(Interruption::Deadline(limit)) => {
                 self.cancel(state);
-                let message = format!("no reply came within {} (`call_timeout`)", Brief(limit));
-                Error::new(ErrorKind::CallTimeout, message)
+                Interruption::deadline(limit)
             }
         };
         let error = if at_stake {

@@ -18,7 +18,8 @@ pub type Reply<T, D> = Result<T, Failure<<D as Driver>::Error>>;
 /// A PostgreSQL driver must pipeline: [`command`](Self::command) and [`Request::send`] queue their
 /// request when first polled, and it is carried out in that order even if the future is dropped.
 pub trait Driver: Sized + Send + Sync + 'static {
-    /// An open connection. The pool runs one managed call on it at a time.
+    /// An open connection. The pool runs one managed call on it at a time, except for plain reads
+    /// on PostgreSQL.
     type Connection: Send + Sync + 'static;
     /// A handle on a prepared statement. Once the last clone is dropped, the statement is freed on
     /// the server, at the latest before the next request.
@@ -61,6 +62,10 @@ pub trait Driver: Sized + Send + Sync + 'static {
     fn traffic(_connection: &Self::Connection) -> u64 {
         0
     }
+
+    /// Says whether several tasks now send on the connection. A driver that pipelines should then
+    /// let them all have their turn before it writes.
+    fn set_shared(_connection: &Self::Connection, _shared: bool) {}
 
     /// Waits for the end of any call that was dropped, and then for a reply of its own.
     fn ping(connection: &Self::Connection) -> impl Future<Output = Reply<(), Self>> + Send;

@@ -7,6 +7,7 @@
 mod backend;
 mod cache;
 mod call;
+mod convoy;
 mod demotion;
 mod driver;
 mod errands;
@@ -19,6 +20,7 @@ mod progress;
 mod rules;
 mod session;
 mod transaction;
+mod trip;
 mod watch;
 
 pub use self::backend::SqlBackend;

@@ -16,7 +16,7 @@ use crate::{Acquire, Error, ErrorKind, block_on};
 /// How many connections a call may try, when trying again is safe.
 const MOST_TRIES: usize = 6;
 
-type Site = &'static Location<'static>;
+pub(super) type Site = &'static Location<'static>;
 
 /// A pool that runs managed calls. What it does not have itself comes from the core's pool.
 pub struct Pool<D: Driver>(crate::Pool<SqlBackend<D>>);
@@ -31,7 +31,11 @@ impl<D: Driver> Pool<D> {
         &self,
         request: R,
     ) -> impl Future<Output = Outcome<R::Output, D>> + Send {
-        self.run(request, Place::Pool, Location::caller())
+        let site = Location::caller();
+        async move {
+            self.run(&request, Place::Pool, self.0.acquire().at(site), site)
+                .await
+        }
     }
 
     /// As [`call`](Self::call), on the caller's word that it has no effects.
@@ -40,7 +44,14 @@ impl<D: Driver> Pool<D> {
         &self,
         request: R,
     ) -> impl Future<Output = Outcome<R::Output, D>> + Send {
-        self.run(request, Place::Read, Location::caller())
+        let site = Location::caller();
+        async move {
+            if self.could_pipeline(&request) {
+                return Box::pin(self.read_in_crowd(&request, site)).await;
+            }
+            self.run(&request, Place::Read, self.0.acquire().at(site), site)
+                .await
+        }
     }
 
     /// A lease for nothing but transactions, whose `BEGIN` clears other borrowers' traces for free.
@@ -104,17 +115,24 @@ impl<D: Driver> Pool<D> {
         Ok(Lease(lease))
     }
 
-    async fn run<R: Request<D>>(
-        &self,
-        request: R,
+    /// Makes a call on the connection that `acquire` gives, and on others where that is safe.
+    pub(super) async fn run<'a, R: Request<D>>(
+        &'a self,
+        request: &R,
         place: Place,
+        mut acquire: Acquire<'a, SqlBackend<D>>,
         site: Site,
     ) -> Outcome<R::Output, D> {
         let mut tries = 1;
         loop {
-            let lease = Lease(self.0.acquire().at(site).await?);
+            let lease = Lease(acquire.await?);
+            let began = (place == Place::Read && self.could_pipeline(request)).then(Instant::now);
             // Boxed, so that the many callers in line do not each hold room for a running call.
-            match Box::pin(lease.0.call(&request, place)).await {
+            let outcome = Box::pin(lease.0.call(request, place)).await;
+            if let Some(began) = began {
+                lease.0.note_read(request.sql(), began.elapsed());
+            }
+            match outcome {
                 Ok(output) => return Ok(output),
                 Err(refusal) if refusal.repeatable && tries < MOST_TRIES => {}
                 Err(refusal) => return Err(lease.explain(refusal.error)),
@@ -127,6 +145,7 @@ impl<D: Driver> Pool<D> {
                 Box::pin(sleep(pause)).await;
             }
             tries += 1;
+            acquire = self.0.acquire().at(site);
         }
     }
 

@@ -12,7 +12,8 @@ use tokio::time::{sleep, timeout};
 
 use super::errands::Runner;
 use super::{Activity, Driver, Errand, Session};
-use crate::Context;
+use crate::stats::Brief;
+use crate::{Context, Error, ErrorKind};
 
 /// When a call becomes overdue, and the time between two looks that find its session idle.
 const OVERDUE: Duration = Duration::from_secs(1);
@@ -24,6 +25,13 @@ const RAREST_LOOK: Duration = Duration::from_secs(16);
 pub(super) enum Interruption {
     Deadline(Duration),
     Stall,
+}
+
+impl Interruption {
+    pub(super) fn deadline<E>(limit: Duration) -> Error<E> {
+        let message = format!("no reply came within {} (`call_timeout`)", Brief(limit));
+        Error::new(ErrorKind::CallTimeout, message)
+    }
 }
 
 /// Runs `call` to its end, unless it passes `call_timeout` or stalls.

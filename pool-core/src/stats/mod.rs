@@ -123,6 +123,8 @@ counts! {
         resets,
         /// Reads and transactions that were run again.
         retries,
+        /// Reads that shared another caller's loan.
+        pipelined,
         ;
         /// Connections closed, by reason.
         closed: Closed,

@@ -158,3 +158,13 @@ async fn the_connection_that_was_used_last_is_lent_first() {
     request(&pool).await.unwrap();
     assert_eq!(pool.acquire().await.unwrap().id, last);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_behind_resets_that_the_server_answers_is_busy_and_not_down() {
+    let server = Server::default();
+    server.state().round_trip = ms(10);
+    let pool = server.pool_of(1).await;
+    pool.acquire().await.unwrap().condition = Condition::Dirty;
+    let error = pool.acquire_within(ms(5)).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Busy, "{error}");
+}

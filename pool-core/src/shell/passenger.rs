@@ -1,0 +1,48 @@
+//! Callers that wait on another's place in line, as pipelined reads do.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Shared;
+use crate::machine::{Machine, Moment};
+use crate::{Backend, Pool, Reset, Validation};
+
+/// Counts as a waiter, for `max_waiters` and the statistics, until it is dropped.
+pub(crate) struct Passenger<'a, B: Backend> {
+    shared: &'a Shared<B>,
+    carried: bool,
+}
+
+impl<B: Backend> Passenger<'_, B> {
+    /// The place that it shared has been served.
+    pub(crate) fn carried(mut self) {
+        self.carried = true;
+    }
+}
+
+impl<B: Backend> Drop for Passenger<'_, B> {
+    fn drop(&mut self) {
+        (self.shared).step(|machine| machine.remove_passenger(self.carried));
+    }
+}
+
+impl<B: Backend> Pool<B> {
+    /// Whether callers are queueing, and the user has asked for nothing between two of them.
+    pub(crate) fn could_share_a_loan(&self) -> bool {
+        let (shared, config) = (self.shared(), self.context().config());
+        shared.crowded.load(Relaxed)
+            && config.reset == Reset::WhenNeeded
+            && matches!(
+                config.validation,
+                Validation::TrustWindow | Validation::Never
+            )
+            && shared.hooks.at(Moment::BeforeLoan).is_none()
+            && shared.hooks.at(Moment::AfterReturn).is_none()
+    }
+
+    /// `None` if `max_waiters` are waiting.
+    pub(crate) fn add_passenger(&self) -> Option<Passenger<'_, B>> {
+        let (shared, carried) = (&**self.shared(), false);
+        let fits = shared.step(Machine::add_passenger);
+        fits.then(|| Passenger { shared, carried })
+    }
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::runtime::Runtime;
 
-use crate::{Options, report};
+use crate::{Options, memory, report};
 
 /// Every async contender gets this many threads.
 pub const WORKERS: usize = 2;
@@ -68,6 +68,8 @@ pub struct Medians {
     pub spread: f64,
     pub p50_seconds: Option<f64>,
     pub p99_seconds: Option<f64>,
+    /// How far the heap grows while each caller makes one call.
+    pub heap_bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -80,7 +82,7 @@ pub struct Ratio {
 
 pub struct Bench<'a> {
     suite: &'static str,
-    options: &'a Options,
+    pub(crate) options: &'a Options,
 }
 
 impl<'a> Bench<'a> {
@@ -110,17 +112,20 @@ impl<'a> Bench<'a> {
 
 fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Duration) -> Outcome {
     let count = case.contenders.len();
-    for (_, warm_up) in &mut case.contenders {
-        warm_up(length / 2);
-    }
+    let heaps: Vec<_> = (case.contenders.iter_mut())
+        .map(|(_, work)| {
+            work(length / 2);
+            memory::peak_during(|| work(Duration::ZERO))
+        })
+        .collect();
     let mut measured: Vec<Vec<Round>> = (0..count).map(|_| Vec::new()).collect();
     for round in 0..rounds {
         for who in (0..count).map(|turn| (round + turn) % count) {
             measured[who].push(case.contenders[who].1(length));
         }
     }
-    let results: Vec<_> = (case.contenders.iter().zip(measured))
-        .map(|((name, _), rounds)| medians(name, rounds))
+    let results: Vec<_> = (case.contenders.iter().zip(measured).zip(heaps))
+        .map(|(((name, _), rounds), heap)| medians(name, rounds, heap))
         .collect();
     let speed = |name: &str| {
         let found = results.iter().find(|result| result.name == name);
@@ -146,7 +151,7 @@ fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Durat
     }
 }
 
-fn medians(name: &str, mut rounds: Vec<Round>) -> Medians {
+fn medians(name: &str, mut rounds: Vec<Round>, heap_bytes: usize) -> Medians {
     let speeds = sorted(
         rounds
             .iter()
@@ -164,6 +169,7 @@ fn medians(name: &str, mut rounds: Vec<Round>) -> Medians {
         spread: (speed(0.75) - speed(0.25)) / speed(0.5),
         p50_seconds: latency(0.5),
         p99_seconds: latency(0.99),
+        heap_bytes,
     }
 }
 

@@ -3,7 +3,16 @@
 #[cfg(feature = "acquire")]
 mod acquire;
 mod harness;
+#[cfg(feature = "load")]
+mod load;
+mod memory;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod report;
+#[cfg(any(feature = "load", feature = "mysql", feature = "postgres"))]
+mod server;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
@@ -17,6 +26,12 @@ type Suite = (&'static str, fn(&mut Bench));
 const SUITES: &[Suite] = &[
     #[cfg(feature = "acquire")]
     ("acquire", acquire::run),
+    #[cfg(feature = "postgres")]
+    ("postgres", postgres::run),
+    #[cfg(feature = "mysql")]
+    ("mysql", mysql::run),
+    #[cfg(feature = "load")]
+    ("load", load::run),
     #[cfg(feature = "sqlite")]
     ("sqlite", sqlite::run),
 ];

@@ -21,6 +21,7 @@ pub fn print(outcome: &Outcome, as_json: bool) {
         );
         if let (Some(p50), Some(p99)) = (result.p50_seconds, result.p99_seconds) {
             print!("  p50 {:>8}  p99 {:>8}", time(p50), time(p99));
+            print!("  heap {:>6} KiB", result.heap_bytes.div_ceil(1024));
         }
         println!();
     }

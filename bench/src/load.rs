@@ -1,0 +1,99 @@
+//! A read-mostly service on MySQL, with and without the pool, as the server sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use millpond_mysql::Pool;
+use millpond_mysql::mysql_async::Conn;
+use millpond_mysql::mysql_async::prelude::Queryable;
+use millpond_testkit::Kind;
+use serde_json::json;
+
+use crate::harness::{self, Bench, Round};
+use crate::server::{Callers, Database, Path, Shape};
+
+const SELECT: &str = "SELECT price FROM items WHERE id = ?";
+const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = ?";
+static FAILURES: AtomicU64 = AtomicU64::new(0);
+
+/// One call in ten writes.
+fn statement(id: i64) -> &'static str {
+    if id / 200 % 10 == 0 { UPDATE } else { SELECT }
+}
+
+pub fn run(bench: &mut Bench) {
+    let runtime = &harness::runtime();
+    let _inside = runtime.enter();
+    let database = runtime.block_on(Database::start(Kind::Mysql));
+    let url = database.url(Path::Loopback);
+
+    let most_sessions = Arc::new(AtomicUsize::new(0));
+    let (admin, most) = (database.server.admin(), Arc::clone(&most_sessions));
+    let sampler = runtime.spawn(async move {
+        loop {
+            most.fetch_max(admin.sessions().await.len(), Relaxed);
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    });
+    let length = Duration::from_secs(if bench.options.quick { 1 } else { 3 });
+    let measure = |name, count, mut work: Box<dyn FnMut(Duration) -> Round + '_>| {
+        work(length / 4);
+        most_sessions.store(0, Relaxed);
+        let round = work(length);
+        print(bench, name, count, round, most_sessions.load(Relaxed));
+    };
+    for count in [50, 200] {
+        let shape = Shape::Point;
+        let callers = Callers {
+            runtime,
+            count,
+            shape,
+        };
+        let builder = Pool::builder(format!("{url}?ssl-mode=DISABLED"));
+        let pool = async { builder.min_size(20).max_size(50).connect().await.unwrap() };
+        let pooled = callers.on(pool, |pool, call| {
+            Box::pin(async move {
+                let done = pool.exec_drop(statement(call.id), (call.id,)).await;
+                FAILURES.fetch_add(done.is_err().into(), Relaxed);
+            })
+        });
+        measure("pooled", count, pooled);
+        let unpooled = callers.on(
+            async { format!("{url}?prefer_socket=false") },
+            |url, call| {
+                Box::pin(async move {
+                    let done = async {
+                        let mut connection = Conn::from_url(url).await?;
+                        connection.exec_drop(statement(call.id), (call.id,)).await?;
+                        connection.disconnect().await
+                    };
+                    FAILURES.fetch_add(done.await.is_err().into(), Relaxed);
+                })
+            },
+        );
+        measure("unpooled", count, unpooled);
+    }
+    sampler.abort();
+}
+
+fn print(bench: &Bench, name: &str, callers: usize, mut round: Round, sessions: usize) {
+    round.latencies.sort_unstable();
+    let mean = round.latencies.iter().sum::<Duration>() / round.latencies.len() as u32;
+    let p99 = round.latencies[round.latencies.len() * 99 / 100];
+    let per_second = round.operations as f64 / round.elapsed.as_secs_f64();
+    let failures = FAILURES.swap(0, Relaxed);
+    if bench.options.json {
+        let (mean, p99) = (mean.as_secs_f64(), p99.as_secs_f64());
+        let row = json!({
+            "suite": "load", "case": name, "callers": callers, "per_second": per_second,
+            "mean_seconds": mean, "p99_seconds": p99, "most_sessions": sessions, "failures": failures,
+        });
+        return println!("{row}");
+    }
+    println!(
+        "load: {callers:>3} callers, {name:8} {per_second:>7.0}/s  mean {mean:>7.1?}  p99 {p99:>7.1?} \
+         ({:.1}x the mean)  at most {sessions:>3} sessions  {failures} failed",
+        p99.div_duration_f64(mean),
+    );
+}

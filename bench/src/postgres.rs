@@ -1,0 +1,258 @@
+//! Every way to run a query on PostgreSQL.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bb8_postgres::PostgresConnectionManager;
+use deadpool_postgres::{Manager, ManagerConfig, RecyclingMethod};
+use millpond_core::BoxFuture;
+use millpond_postgres::Pool;
+use millpond_postgres::tokio_postgres::types::Type;
+use millpond_postgres::tokio_postgres::{Client, Config, NoTls, Row};
+use millpond_testkit::Kind;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::harness::{self, Bench, Case};
+use crate::server::{CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, sqlx_contenders};
+
+const ROUND: Duration = Duration::from_millis(200);
+const POINT: &str = "SELECT price FROM items WHERE id = $1";
+const TABLE: &str = "SELECT price FROM items WHERE id > -1 - $1::int8";
+const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = $1";
+
+sqlx_contenders!(sqlx::Postgres);
+
+/// How every contender reaches the server.
+struct Address {
+    url: String,
+    tls: MakeRustlsConnect,
+}
+
+impl Address {
+    fn new(database: &Database, path: Path) -> Self {
+        let mode = if path == Path::Tls {
+            "require"
+        } else {
+            "disable"
+        };
+        let mut roots = rustls::RootCertStore::empty();
+        let root = CertificateDer::from_pem_file(database.authority.root_file());
+        roots.add(root.unwrap()).unwrap();
+        #[expect(deprecated, reason = "every contender uses ring")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = rustls::ClientConfig::builder_with_provider(provider);
+        let tls = tls.with_safe_default_protocol_versions().unwrap();
+        Self {
+            url: format!("{}?sslmode={mode}", database.url(path)),
+            tls: MakeRustlsConnect::new(tls.with_root_certificates(roots).with_no_client_auth()),
+        }
+    }
+
+    async fn millpond(&self) -> Pool {
+        Pool::builder(&self.url)
+            .max_size(SIZE)
+            .connect()
+            .await
+            .unwrap()
+    }
+
+    async fn deadpool(&self, recycling_method: RecyclingMethod) -> deadpool_postgres::Pool {
+        let config = ManagerConfig { recycling_method };
+        let manager = Manager::from_config(self.url.parse().unwrap(), self.tls.clone(), config);
+        deadpool_postgres::Pool::builder(manager)
+            .max_size(SIZE)
+            .build()
+            .unwrap()
+    }
+
+    async fn bb8(&self) -> bb8::Pool<PostgresConnectionManager<NoTls>> {
+        let manager = PostgresConnectionManager::new(self.url.parse().unwrap(), NoTls);
+        bb8::Pool::builder()
+            .max_size(SIZE as u32)
+            .build(manager)
+            .await
+            .unwrap()
+    }
+}
+
+pub fn run(bench: &mut Bench) {
+    let runtime = &harness::runtime();
+    let _inside = runtime.enter();
+    let database = runtime.block_on(Database::start(Kind::Postgres));
+    runtime.block_on(database.server.admin().execute("VACUUM ANALYZE items"));
+    for &(name, shape, count, path) in CASES {
+        let (callers, to) = (
+            Callers {
+                runtime,
+                count,
+                shape,
+            },
+            Address::new(&database, path),
+        );
+        bench.case(name, ROUND, |case| match shape {
+            Shape::Transaction => transactions(case, callers, &to),
+            Shape::Raw => raw_leases(case, callers, &to),
+            _ => selects(case, callers, &to, name == HEADLINE),
+        });
+    }
+    let (count, shape) = (100, Shape::Point);
+    let (callers, to) = (
+        Callers {
+            runtime,
+            count,
+            shape,
+        },
+        Address::new(&database, Path::Tls),
+    );
+    bench.case("against no pool, with TLS, 100 callers", ROUND, |case| {
+        let direct = async { (to.url.parse::<Config>().unwrap(), to.tls.clone()) };
+        let unpooled = callers.on(direct, |(config, tls), call| {
+            Box::pin(async move {
+                let (client, connection) = config.connect(tls.clone()).await.unwrap();
+                tokio::spawn(connection);
+                select_typed(&client, call).await;
+            })
+        });
+        // The callers never pause, so the ratio of throughputs is that of mean latencies too.
+        case.contender("millpond", callers.on(to.millpond(), on_pool))
+            .contender("a connection a query", unpooled)
+            .compare("millpond", &["a connection a query"], Some(25.));
+    });
+}
+
+fn prices(rows: Vec<Row>) -> impl Iterator<Item = i64> {
+    rows.into_iter().map(|row| row.get(0))
+}
+
+/// The same select on anything with tokio-postgres's `query`.
+macro_rules! select {
+    ($call:ident, $on:expr) => {
+        Box::pin(async move {
+            let (sql, on) = ($call.sql(POINT, TABLE), $on);
+            $call.verify(prices(on.query(&*sql, &[&$call.id]).await.unwrap()));
+        })
+    };
+}
+
+fn on_pool(pool: &Pool, call: Call) -> BoxFuture<'_, ()> {
+    select!(call, pool)
+}
+
+/// One round trip, with nothing prepared.
+async fn select_typed(client: &Client, call: Call) {
+    let sql = call.sql(POINT, TABLE);
+    let rows = client.query_typed(&sql, &[(&call.id, Type::INT8)]).await;
+    call.verify(prices(rows.unwrap()));
+}
+
+fn typed_on_deadpool(pool: &deadpool_postgres::Pool, call: Call) -> BoxFuture<'_, ()> {
+    Box::pin(async move { select_typed(&pool.get().await.unwrap(), call).await })
+}
+
+fn cached_on_deadpool(pool: &deadpool_postgres::Pool, call: Call) -> BoxFuture<'_, ()> {
+    Box::pin(async move {
+        let client = pool.get().await.unwrap();
+        let statement = client
+            .prepare_cached(&call.sql(POINT, TABLE))
+            .await
+            .unwrap();
+        call.verify(prices(client.query(&statement, &[&call.id]).await.unwrap()));
+    })
+}
+
+fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headline: bool) {
+    let deadpool = || to.deadpool(RecyclingMethod::Fast);
+    let tuned = match callers.shape {
+        Shape::Fresh => typed_on_deadpool,
+        _ => cached_on_deadpool,
+    };
+    let target = |ratio| is_headline.then_some(ratio);
+    case.contender(
+        "millpond read()",
+        callers.on(to.millpond(), |pool, call| select!(call, pool.read())),
+    )
+    .contender("millpond", callers.on(to.millpond(), on_pool))
+    .contender(
+        "deadpool",
+        callers.on(deadpool(), |pool, call| {
+            select!(call, pool.get().await.unwrap())
+        }),
+    )
+    .contender("deadpool, tuned", callers.on(deadpool(), tuned))
+    .contender("sqlx", callers.on(open_sqlx(&to.url, false), sqlx_select))
+    .contender(
+        "sqlx, tuned",
+        callers.on(open_sqlx(&to.url, true), sqlx_select),
+    )
+    .compare(
+        "millpond read()",
+        &["deadpool, tuned", "sqlx, tuned"],
+        target(2.),
+    )
+    .compare("millpond", &["deadpool", "sqlx"], target(2.))
+    .compare(
+        "millpond",
+        &["deadpool, tuned", "sqlx, tuned"],
+        target(0.95),
+    );
+    if is_headline {
+        let lease = callers.on(to.millpond(), |pool, call| {
+            select!(call, pool.acquire().await.unwrap())
+        });
+        let bb8 = callers.on(to.bb8(), |pool, call| {
+            select!(call, pool.get().await.unwrap())
+        });
+        case.contender("millpond lease", lease)
+            .contender("bb8", bb8)
+            .compare("millpond lease", &["deadpool", "sqlx", "bb8"], Some(2.))
+            .compare(
+                "millpond lease",
+                &["deadpool, tuned", "sqlx, tuned"],
+                Some(0.95),
+            );
+    }
+}
+
+fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+    let ours = callers.on(to.millpond(), |pool, call| {
+        Box::pin(async move {
+            let done = pool.transaction(async move |tx| {
+                tx.execute(POINT, &[&call.id]).await?;
+                tx.execute(UPDATE, &[&call.id]).await?;
+                tx.execute(POINT, &[&call.id]).await
+            });
+            done.await.unwrap();
+        })
+    });
+    let deadpool = callers.on(to.deadpool(RecyclingMethod::Fast), |pool, call| {
+        Box::pin(async move {
+            let mut client = pool.get().await.unwrap();
+            let tx = client.transaction().await.unwrap();
+            for sql in [POINT, UPDATE, POINT] {
+                let statement = tx.prepare_cached(sql).await.unwrap();
+                tx.execute(&statement, &[&call.id]).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        })
+    });
+    case.contender("millpond", ours)
+        .contender("deadpool, tuned", deadpool)
+        .contender(
+            "sqlx, tuned",
+            callers.on(open_sqlx(&to.url, true), sqlx_transaction),
+        )
+        .compare("millpond", &["deadpool, tuned", "sqlx, tuned"], Some(1.));
+}
+
+/// sqlx and bb8 have no reset.
+fn raw_leases<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+    let ours = callers.on(to.millpond(), |pool, call| {
+        Box::pin(async move { select_typed(&pool.acquire().await.unwrap(), call).await })
+    });
+    let deadpool = callers.on(to.deadpool(RecyclingMethod::Clean), typed_on_deadpool);
+    case.contender("millpond", ours)
+        .contender("deadpool, reset on", deadpool)
+        .compare("millpond", &["deadpool, reset on"], Some(1.));
+}

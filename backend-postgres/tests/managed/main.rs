@@ -2,6 +2,7 @@
 
 mod cache;
 mod calls;
+mod pipelining;
 mod pooler;
 mod raw;
 mod round_trips;

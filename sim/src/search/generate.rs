@@ -25,7 +25,7 @@ pub fn generate(seed: u32) -> Scenario {
         false => (Duration::ZERO, dice.pick_time(&[3, 5, 10, 10, 20])),
     };
     let hosts = dice.pick(&[1, 1, 1, 1, 2, 3]);
-    let pool = dice.settings();
+    let mut pool = dice.settings();
 
     let mut callers: Vec<_> = (0..dice.0.random_range(1..=4))
         .map(|_| dice.callers(busy))
@@ -48,6 +48,14 @@ pub fn generate(seed: u32) -> Scenario {
         .collect();
     faults.sort_by_key(|fault| fault.at);
 
+    // A pool that has never reached a writable server has a known limit, which the scenario
+    // `limit_no_primary_at_start` shows. So this one reaches it first.
+    let standby = dice.chance(0.15);
+    if standby || kinds.contains(&FaultKind::Failover) {
+        pool.min_size = pool.min_size.map(|size| size.max(1));
+        faults.iter_mut().for_each(|fault| fault.at += 15 * latency);
+    }
+
     Scenario {
         format: FORMAT,
         about: format!("Seed {seed}."),
@@ -57,7 +65,7 @@ pub fn generate(seed: u32) -> Scenario {
         hosts,
         server: Server {
             wait_timeout: dice.maybe_time(0.3, &[2_000, 3_000, 6_000]),
-            standby: dice.chance(0.1),
+            standby,
         },
         network: Network {
             latency,

@@ -49,6 +49,8 @@ pub(super) struct Session {
     id: Option<SessionId>,
     transaction: Option<Transaction>,
     tenant: Option<Owner>,
+    /// The pool surveys the connections that it keeps, and never its spare.
+    pub(super) surveyed: bool,
 }
 
 #[derive(Default)]
@@ -75,6 +77,7 @@ impl Session {
             id: None,
             transaction: None,
             tenant: None,
+            surveyed: false,
         }
     }
 
@@ -230,7 +233,9 @@ impl Session {
     /// Says whether another session is running a statement, if it exists, and may end it.
     pub(super) fn visit(&self, other: SessionKey, end: bool) -> Option<bool> {
         let errand = if end { Errand::Cancel } else { Errand::Inquiry };
-        self.note(|record| record.errand = record.errand.max(Some(errand)));
+        if !self.surveyed {
+            self.note(|record| record.errand = record.errand.max(Some(errand)));
+        }
         self.reach(other, |flow| {
             if end {
                 flow.cancelled = flow.running;

@@ -262,22 +262,26 @@ impl Driver for Model {
     ) -> Result<Vec<Activity>, Error<ModelError>> {
         let (_, (endpoint, _)) = &errands[0];
         let reached = self.route.dial_again(self, endpoint, timeout).await;
-        let spare = reached.map_err(Error::cast)?.connection;
+        let mut spare = reached.map_err(Error::cast)?.connection;
+        let activities = Self::visit_over(&mut spare, errands).await;
+        <Self as Driver>::close(spare).await;
+        activities.map_err(|failure| failure.error)
+    }
+
+    async fn visit_over(
+        connection: &mut Connection,
+        errands: &[(Errand, Self::Identity)],
+    ) -> Reply<Vec<Activity>, Self> {
         let errands = errands
             .iter()
             .map(|(errand, (_, key))| (*key, *errand == Errand::End));
-        let said = spare.ask(Ask::Visit(errands.collect())).await;
-        <Self as Driver>::close(spare).await;
-        let activities =
-            said.map_err(|f| f.error)?
-                .running
-                .into_iter()
-                .map(|running| match running {
-                    Some(true) => Activity::Running,
-                    Some(false) => Activity::Idle,
-                    None => Activity::Gone,
-                });
-        Ok(activities.collect())
+        let said = connection.ask_raw(Ask::Visit(errands.collect())).await?;
+        let activity = |running| match running {
+            Some(true) => Activity::Running,
+            Some(false) => Activity::Idle,
+            None => Activity::Gone,
+        };
+        Ok(said.running.into_iter().map(activity).collect())
     }
 
     async fn close(connection: Connection) {

@@ -39,7 +39,8 @@ async fn respond(session: &mut Session, ask: Ask) -> Result<Response, End> {
             Err(Refusal::TooManySessions) => return Ok(Err(TOO_MANY_CONNECTIONS)),
             Err(Refusal::StartingUp | Refusal::PortClosed) => return Ok(Err(SERVER_SHUTDOWN)),
         },
-        Ask::Nothing | Ask::Survey => {}
+        Ask::Nothing => {}
+        Ask::Survey => session.surveyed = true,
         Ask::Reset => {
             session.roll_back();
             session.clear_tenant();

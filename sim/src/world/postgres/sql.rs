@@ -126,6 +126,7 @@ impl Plan {
 
     fn run_for_pool(&self, session: &mut Session, nonce: impl Fn() -> i64) -> Vec<Vec<Value>> {
         let me = session.key();
+        session.surveyed |= self.operation == Operation::Survey;
         match self.operation {
             Operation::Survey => return vec![row(survey(session), [number(me.id as usize)])],
             Operation::AfterReset => {

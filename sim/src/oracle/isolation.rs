@@ -72,7 +72,8 @@ pub(super) fn clean_session(view: &View<'_>) -> Finding {
 
 pub(super) fn prompt_cleanup(view: &View<'_>) -> Finding {
     // Cancels take turns on the one spare connection.
-    let limit = PROMPTLY + view.slack() * view.largest_size() as u32;
+    let turns = 3 * view.scenario.network.round_trip() * view.largest_size() as u32;
+    let limit = PROMPTLY + view.slack() + turns;
     let sound = view.connections.iter().filter(|c| c.death.is_none());
     let remains = sound.flat_map(|connection| {
         let statements = connection.statements.iter();

@@ -132,6 +132,11 @@ impl Scenario {
         ] {
             value.map_or(Ok(()), |value| time(key, value, MILLISECOND..=7 * DAY))?;
         }
+        count(
+            "gives_up_at_wake",
+            callers.gives_up_at_wake.unwrap_or(1),
+            1..=1_000,
+        )?;
         let does = callers.does;
         for (key, value, applies) in [
             ("takes", callers.takes, does.selects()),

@@ -185,6 +185,8 @@ pub struct Callers {
     /// The caller drops the request's future after this long.
     #[serde(default, with = "humantime_serde")]
     pub gives_up_after: Option<Duration>,
+    /// The caller drops it when it is woken for the Nth time, before it can see why.
+    pub gives_up_at_wake: Option<usize>,
 }
 
 impl Callers {
@@ -199,6 +201,7 @@ impl Callers {
             takes: Duration::ZERO,
             holds: Duration::ZERO,
             gives_up_after: None,
+            gives_up_at_wake: None,
         }
     }
 }

@@ -127,7 +127,8 @@ impl Dice {
         let modes = [Validation::Always, Validation::Every(3), Validation::Never];
         pool.validation = self.maybe(0.2, &modes);
         if pool.validation.is_none() {
-            pool.trust_window = self.maybe_time(0.2, &[0, 100, 1_000]);
+            // Under a long window, only suspicion keeps dead connections from callers.
+            pool.trust_window = self.maybe_time(0.4, &[0, 100, 1_000, 5_000, 30_000]);
         }
         pool.reset = self.maybe(0.1, &[Reset::Always]);
         pool.max_waiters = self.maybe(0.05, &[2, 5]);
@@ -154,9 +155,9 @@ impl Dice {
         if does.holds() {
             callers.holds = self.pick_time(&[0, 20, 100, 600]);
         }
-        // Short limits drop a request at each of its steps in turn.
         let longest = self.pick(&[60, 200, 1_500]);
-        callers.gives_up_after = self.chance(0.35).then(|| self.time(1, longest));
+        callers.gives_up_after = self.chance(0.3).then(|| self.time(1, longest));
+        callers.gives_up_at_wake = self.maybe(0.15, &[1, 1, 2, 3, 4, 5]);
         callers
     }
 

@@ -66,6 +66,7 @@ const SIMPLER_CALLERS: &[fn(&mut Callers)] = &[
     |callers| callers.count -= 1,
     |callers| callers.every = None,
     |callers| callers.gives_up_after = None,
+    |callers| callers.gives_up_at_wake = None,
     |callers| callers.takes = Duration::ZERO,
     |callers| callers.holds = Duration::ZERO,
     |callers| callers.from = Duration::ZERO,

@@ -1,8 +1,11 @@
 //! One task of the application.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::panic::{self, AssertUnwindSafe};
+use std::pin::pin;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -43,12 +46,17 @@ impl<D: Database> Caller<D> {
     async fn request(&self) {
         let id = self.host.begin_request(&self.plan, false);
         let patience = self.plan.gives_up_after.unwrap_or(Duration::MAX);
-        let attempt = AssertUnwindSafe(self.perform(id)).catch_unwind();
+        let mut attempt = pin!(AssertUnwindSafe(self.perform(id)).catch_unwind());
+        let mut wakes = 0..self.plan.gives_up_at_wake.unwrap_or(usize::MAX);
+        let attempt = poll_fn(|cx| match wakes.next() {
+            Some(_) => attempt.as_mut().poll(cx).map(Some),
+            None => Poll::Ready(None),
+        });
         let result = match timeout(patience, attempt).await {
-            Ok(Ok(result)) => result,
-            Ok(Err(panic)) if panic.is::<OnPurpose>() => Ok(()),
-            Ok(Err(_)) => Err(failure(Outcome::OtherError, "the call panicked")),
-            Err(_) => Err(failure(Outcome::GaveUp, "")),
+            Ok(Some(Ok(result))) => result,
+            Ok(Some(Err(panic))) if panic.is::<OnPurpose>() => Ok(()),
+            Ok(Some(Err(_))) => Err(failure(Outcome::OtherError, "the call panicked")),
+            Ok(None) | Err(_) => Err(failure(Outcome::GaveUp, "")),
         };
         self.host.end_request(id, result);
     }

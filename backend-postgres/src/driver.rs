@@ -168,7 +168,13 @@ impl Driver for Postgres {
 
     async fn survey(connection: &mut Connection) -> Result<Survey, Failure> {
         let rows = connection.link.rows(statements::SURVEY).await;
-        Ok(connection.survey_in(&rows.map_err(failure)?))
+        let rows = rows.map_err(failure)?;
+        if rows.first().and_then(|row| row.text(3)) == Some("t") {
+            let message = "a hook left a transaction open, so writes that were acknowledged could \
+                           be rolled back; use `transaction` instead";
+            return Err(Fault::Refused.because(Error::new(ErrorKind::Config, message)));
+        }
+        Ok(connection.survey_in(&rows))
     }
 
     async fn reset(&self, connection: &mut Connection) -> Result<Survey, Failure> {

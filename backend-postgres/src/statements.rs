@@ -26,11 +26,11 @@ macro_rules! session_start {
     };
 }
 
-/// The survey, and the session's process id.
+/// The survey, the session's process id, and whether a transaction was already open.
 pub(crate) const SURVEY: &str = concat!(
     "SELECT ",
     survey_columns!(),
-    ", pg_catalog.pg_backend_pid()"
+    ", pg_catalog.pg_backend_pid(), pg_catalog.now() <> pg_catalog.statement_timestamp()"
 );
 
 /// The server, when this session began, and how many connections its user may have.

@@ -64,6 +64,10 @@ async fn results_and_mistakes_are_reported_without_costing_the_connection() {
     assert_eq!(sums, [7, 9]);
     assert_eq!(db.query::<i32, _>("SELECT 1; SELECT 2").await.unwrap(), [1]);
 
+    for sql in ["SELECT ?;", "SELECT ? -- note", "\n SELECT ? ; \n"] {
+        assert_eq!(db.exec_first(sql, (1,)).await.unwrap(), Some(1), "{sql:?}");
+    }
+
     let database = ErrorKind::Database;
     assert_fails(
         db.exec_drop(INSERT, ()).await,

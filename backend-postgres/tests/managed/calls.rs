@@ -213,3 +213,17 @@ fn a_waiting_call_is_small() {
     let size = size_of_val(&db.query_one("SELECT 1", &[]));
     assert!(size <= 512, "{size}");
 }
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server"]
+async fn setup_that_would_hold_back_writes_is_refused() {
+    let fixture = Fixture::new().await;
+    let db = fixture
+        .builder()
+        .after_connect(|client| Box::pin(async { Ok(client.batch_execute("BEGIN").await?) }));
+    assert_fails(
+        db.connect().await,
+        ErrorKind::Config,
+        "left a transaction open",
+    );
+}

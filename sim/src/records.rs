@@ -154,6 +154,11 @@ impl Connection {
         self.opened.is_some() && self.errand.is_none()
     }
 
+    /// When its host first knew that it was of no more use.
+    pub fn known_gone(&self) -> Option<Time> {
+        [self.noticed, self.closed].into_iter().flatten().min()
+    }
+
     /// Whether its host had the socket at that time.
     pub fn is_open_at(&self, time: Time) -> bool {
         self.dialled <= time && self.closed.is_none_or(|closed| time < closed)

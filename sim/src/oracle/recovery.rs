@@ -109,7 +109,8 @@ pub(super) fn needless_failure(view: &View<'_>) -> Finding {
 }
 
 fn met_known_death(view: &View<'_>, request: &Request) -> bool {
-    let known = |c: &&Connection| c.noticed.is_some_and(|noticed| noticed < request.ended);
+    let known =
+        |c: &&Connection| c.death.is_some() && c.known_gone().is_some_and(|at| at < request.ended);
     matches!(
         request.outcome,
         Outcome::Disconnected | Outcome::OutcomeUnknown
@@ -126,10 +127,9 @@ fn unexplained_failures<'a>(view: &View<'a>) -> impl Iterator<Item = &'a Request
 fn is_explained(view: &View<'_>, calm: &Calm, request: &Request) -> bool {
     let from = request.leased.unwrap_or(request.began);
     let held_dead = || view.unnoticed_deaths(from, request.ended).next().is_some();
-    let still_dialling = calm.follows_fault && from < calm.span.start + view.longest_dial();
     match request.outcome {
         Outcome::Disconnected | Outcome::OutcomeUnknown | Outcome::CallTimeout => held_dead(),
-        Outcome::Busy | Outcome::Unavailable => held_dead() || still_dialling,
+        Outcome::Busy | Outcome::Unavailable => held_dead() || view.may_still_dial(calm, from),
         Outcome::ReadOnly => calm.follows_fault && view.scenario.servers() > 1,
         // Other rules report these.
         Outcome::WrongAnswer | Outcome::Hung => true,

@@ -17,13 +17,8 @@ fn chore(view: &View<'_>) -> Duration {
 
 /// Whether a leaked lease may have been this connection at that time.
 fn is_leaked(view: &View<'_>, connection: &Connection, time: Time) -> bool {
-    let mut statements = connection.statements.iter();
-    statements
-        .rfind(|s| s.began <= time)
-        .is_some_and(|statement| {
-            let request = &view.records.requests[statement.request];
-            request.action == Action::Leak && view.released(request) > time
-        })
+    let borrower = view.last_borrower(connection, time);
+    borrower.is_some_and(|request| request.action == Action::Leak && view.released(request) > time)
 }
 
 fn leaks(view: &View<'_>, time: Time) -> usize {

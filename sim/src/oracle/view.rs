@@ -74,7 +74,7 @@ impl<'a> View<'a> {
         // The pool may not touch a lent connection, so one that expires is its borrower's fault.
         troubles.extend(self.connections.iter().filter_map(|connection| {
             let death = connection.death.filter(|d| d.cause == Cause::Expired)?;
-            let borrower = &self.records.requests[connection.statements.last()?.request];
+            let borrower = self.last_borrower(connection, death.at)?;
             (self.released(borrower) >= death.at).then_some((death.at, death.at))
         }));
         // A moment later, so that a request that ends as the audit begins lies inside a calm.
@@ -98,6 +98,12 @@ impl<'a> View<'a> {
 
     pub(super) fn audit(&self) -> Option<&'a Audit> {
         self.records.audits.get(&self.host)
+    }
+
+    /// The request whose statement a connection had last run by that time.
+    pub(super) fn last_borrower(&self, connection: &Connection, time: Time) -> Option<&'a Request> {
+        let statement = connection.statements.iter().rfind(|s| s.began <= time)?;
+        Some(&self.records.requests[statement.request])
     }
 
     /// When a request no longer held a connection or waited for one.
@@ -137,10 +143,7 @@ impl<'a> View<'a> {
         to: Time,
     ) -> impl Iterator<Item = &'a Connection> {
         self.connections.iter().copied().filter(move |connection| {
-            let gone = [connection.noticed, connection.closed]
-                .into_iter()
-                .flatten()
-                .min();
+            let gone = connection.known_gone();
             connection.death.is_some_and(|death| death.at <= to)
                 && gone.is_none_or(|gone| gone >= from)
         })
@@ -155,9 +158,23 @@ impl<'a> View<'a> {
         let crowded = || self.outstanding(request.began, request.began) > room;
         match request.outcome {
             Outcome::Busy => !crowded(),
+            Outcome::Unavailable => !self.met_queue_left_by_fault(request),
             Outcome::CallTimeout | Outcome::OutcomeUnknown if timed_out => false,
             outcome => outcome.is_failure(),
         }
+    }
+
+    /// A full queue refuses at once, and until a dial succeeds it blames the server.
+    fn met_queue_left_by_fault(&self, request: &Request) -> bool {
+        let calm = self.calm_over(request.began, request.ended);
+        request.ended <= request.began + self.records.imprecision
+            && self.outstanding(request.began, request.began) > self.config.max_waiters
+            && calm.is_some_and(|calm| self.may_still_dial(calm, request.began))
+    }
+
+    /// Whether a dial from before a calm may still be under way at that time.
+    pub(super) fn may_still_dial(&self, calm: &Calm, time: Time) -> bool {
+        calm.follows_fault && time < calm.span.start + self.longest_dial()
     }
 
     pub(super) fn smallest_size(&self) -> usize {

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::table::summary;
 use crate::Run;
-use crate::records::{Cause, Connection, Errand, Outcome, Records, Refusal, Time};
+use crate::records::{Cause, Connection, Errand, Outcome, Refusal, Time};
 use crate::scenario::Action;
 
 /// A wait up to this long is not worth a word.
@@ -23,9 +23,11 @@ const PAUSE: Duration = Duration::from_secs(8);
 enum Event {
     Died(Cause),
     Inquired,
+    Failed(Action, Outcome),
     Evicted,
     Refused(Refusal),
     Unanswered,
+    PassedOver { server: usize },
     Opened { server: usize },
     Requested(Action, Outcome),
     Cancelled,
@@ -61,9 +63,12 @@ pub fn timeline(run: &Run) -> String {
 
     let mut phases: Vec<Vec<Line>> = Vec::new();
     phases.resize_with(changes.len() + 1, Vec::new);
-    for (time, event, wait) in events(records).sorted() {
+    for (time, event, wait) in events(run).sorted() {
         let lines = &mut phases[changes.partition_point(|&(change, ..)| change <= time)];
-        let is_routine = matches!(event, Event::Requested(..) | Event::Inquired);
+        let is_routine = matches!(
+            event,
+            Event::Requested(..) | Event::Failed(..) | Event::Inquired
+        );
         let pause = PAUSE.max(run.scenario.duration / 10);
         match lines.iter_mut().rfind(|line| line.event == event) {
             Some(line) if is_routine || time < line.last + pause => {
@@ -120,18 +125,19 @@ pub fn timeline(run: &Run) -> String {
 }
 
 /// Everything before the audit, each with the wait that it meant for a caller.
-fn events(records: &Records) -> impl Iterator<Item = (Time, Event, Duration)> {
+fn events(run: &Run) -> impl Iterator<Item = (Time, Event, Duration)> {
+    let records = &run.records;
     let requests = records.workload().map(|request| {
         let wait = (request.ended - request.began).saturating_sub(request.takes + request.holds);
-        (
-            request.began,
-            Event::Requested(request.action, request.outcome),
-            wait,
-        )
+        let event = match request.outcome.is_failure() {
+            true => Event::Failed(request.action, request.outcome),
+            false => Event::Requested(request.action, request.outcome),
+        };
+        (request.ended, event, wait)
     });
     let connections = records.connections.iter().flat_map(|connection| {
         let end = records.audit_began(connection.host);
-        let events = life(connection, records).into_iter();
+        let events = life(connection, run).into_iter();
         events.filter_map(move |(time, event)| {
             Some((time.filter(|&t| t < end)?, event, Duration::ZERO))
         })
@@ -139,14 +145,20 @@ fn events(records: &Records) -> impl Iterator<Item = (Time, Event, Duration)> {
     requests.chain(connections)
 }
 
-fn life(connection: &Connection, records: &Records) -> Vec<(Option<Time>, Event)> {
+fn life(connection: &Connection, run: &Run) -> Vec<(Option<Time>, Event)> {
     let (dialled, server) = (Some(connection.dialled), connection.server);
     match (connection.errand, connection.refused, connection.opened) {
         (Some(Errand::Inquiry), ..) => return vec![(dialled, Event::Inquired)],
         (Some(Errand::Cancel), ..) => return Vec::new(),
         (_, Some(refusal), _) => return vec![(dialled, Event::Refused(refusal))],
         (_, _, None) => return vec![(dialled, Event::Unanswered)],
-        _ => {}
+        (_, _, Some(opened)) => {
+            let is_unused = connection.statements.is_empty() && connection.death.is_none();
+            let asked_its_role = opened + 2 * run.scenario.network.round_trip();
+            if run.scenario.servers() > 1 && is_unused && !connection.is_open_at(asked_its_role) {
+                return vec![(dialled, Event::PassedOver { server })];
+            }
+        }
     }
     let mut events = vec![(connection.opened, Event::Opened { server })];
     match connection.death {
@@ -159,7 +171,7 @@ fn life(connection: &Connection, records: &Records) -> Vec<(Option<Time>, Event)
     let cancelled = connection.statements.iter().filter(|s| s.cancelled);
     events.extend(cancelled.map(|statement| (statement.ended, Event::Cancelled)));
     let left = connection.leftovers.iter().filter(|leftover| {
-        let request = &records.requests[leftover.request];
+        let request = &run.records.requests[leftover.request];
         request.action != Action::Transaction
             && connection
                 .death
@@ -179,11 +191,14 @@ fn tell(line: &Line, servers: usize) -> String {
         Event::Evicted => format!("the pool evicts {}", some(count, "dead connection")),
         Event::Refused(why) => format!("up to {} dials are refused: {why}", round_up(count, 10)),
         Event::Unanswered => format!("up to {} dials come to nothing", round_up(count, 10)),
+        Event::PassedOver { server } => {
+            format!("the pool tries db{}, and passes it over", server + 1)
+        }
         Event::Opened { server } if servers > 1 => {
             format!("the pool opens {connections} to db{}", server + 1)
         }
         Event::Opened { .. } => format!("the pool opens {connections}"),
-        Event::Requested(action, outcome) => {
+        Event::Requested(action, outcome) | Event::Failed(action, outcome) => {
             let outcome = if outcome.is_failure() {
                 format!("FAILED, {outcome}")
             } else {

@@ -97,6 +97,13 @@ impl Findings {
             Errand::VARIANTS,
             connections().filter_map(|c| c.errand),
         );
+        let pairs = connections().flat_map(|c| c.statements.windows(2));
+        let together = pairs.filter(|p| p[0].request != p[1].request && p[0].began == p[1].began);
+        self.count(
+            "shared connections",
+            &["pipelined reads"],
+            together.map(|_| "pipelined reads"),
+        );
         self.coverage
             .insert("transitions", records.transitions.clone());
     }

@@ -32,12 +32,12 @@ struct Standing {
 struct Report(std::vec::IntoIter<Value>);
 
 impl Report {
-    /// Runs `first`, and reads the session's survey, standing and initial settings.
-    async fn after(conn: &mut Conn, first: &str) -> Result<Self, Failure> {
+    /// Runs `first`, and reads the session's survey, its standing and any `more` columns.
+    async fn after(conn: &mut Conn, first: &str, more: &[&str]) -> Result<Self, Failure> {
         let nonce = nonce();
         let echo = statements::echo(nonce);
-        let sql =
-            format!("{first}; {echo}, {SURVEY_COLUMNS}, {STANDING_COLUMNS}, {INITIAL_COLUMNS}");
+        let columns = [&[&*echo, SURVEY_COLUMNS, STANDING_COLUMNS], more].concat();
+        let sql = format!("{first}; {}", columns.join(", "));
         let mut sets = result_sets(conn, &sql).await.map_err(failure)?;
         let mut report = Self::of(sets.pop().and_then(|mut rows| rows.pop()));
         if report.next() != Some(nonce) {
@@ -103,21 +103,21 @@ impl Baseline {
         conn: &mut Conn,
         from_url: &str,
     ) -> Result<(Self, Survey), Failure> {
-        let mut report = Report::after(conn, &statements::set_up(from_url)).await?;
+        let mut report =
+            Report::after(conn, &statements::set_up(from_url), &[INITIAL_COLUMNS]).await?;
         let (survey, standing) = (report.survey(), report.standing());
         let [sql_mode, time_zone] = [(); 2].map(|()| report.next().unwrap_or(Value::NULL));
-        let database = standing.database.as_deref();
-        let set_up = statements::set_up_again(from_url, [&sql_mode, &time_zone], database);
+        let set_up = statements::set_up_again(from_url, [&sql_mode, &time_zone]);
         Ok((Self { set_up, standing }, survey))
     }
 
-    /// Two round trips, and a third if a role has to be undone.
+    /// Two round trips, and a third if a role or a database has to be undone.
     pub(crate) async fn restore(&self, conn: &mut Conn) -> Result<Survey, Failure> {
         if !conn.reset().await.map_err(failure)? {
             return Err(beyond_repair("the server is too old to reset a session"));
         }
         run_driver_setup(conn).await.map_err(failure)?;
-        let mut report = Report::after(conn, &self.set_up).await?;
+        let mut report = Report::after(conn, &self.set_up, &[]).await?;
         let (survey, mut standing) = (report.survey(), report.standing());
         if let Some(role) = &self.standing.role
             && standing.role != self.standing.role
@@ -126,6 +126,13 @@ impl Baseline {
                 .await
                 .map_err(failure)?;
             standing.role = Some(role.clone());
+        }
+        if let Some(database) = &self.standing.database
+            && standing.database != self.standing.database
+        {
+            let back = statements::use_database(database);
+            conn.query_drop(back).await.map_err(failure)?;
+            standing.database = Some(database.clone());
         }
         if standing != self.standing {
             return Err(beyond_repair(

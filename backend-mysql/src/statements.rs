@@ -35,21 +35,15 @@ pub(crate) fn set_up(from_url: &str) -> String {
     format!("SET {from_url}, autocommit = 1, completion_type = 'NO_CHAIN'")
 }
 
-/// As [`set_up`], with what [`INITIAL_COLUMNS`] once gave, and back in the first database.
-pub(crate) fn set_up_again(
-    from_url: &str,
-    [sql_mode, time_zone]: [&Value; 2],
-    database: Option<&str>,
-) -> String {
+/// As [`set_up`], with what [`INITIAL_COLUMNS`] once gave.
+pub(crate) fn set_up_again(from_url: &str, [sql_mode, time_zone]: [&Value; 2]) -> String {
     let (sql_mode, time_zone) = (sql_mode.as_sql(true), time_zone.as_sql(true));
-    let set = format!(
-        "{}, sql_mode = {sql_mode}, time_zone = {time_zone}",
-        set_up(from_url)
-    );
-    match database {
-        Some(name) => format!("{set}; USE `{}`", name.replace('`', "``")),
-        None => set,
-    }
+    let set = set_up(from_url);
+    format!("{set}, sql_mode = {sql_mode}, time_zone = {time_zone}")
+}
+
+pub(crate) fn use_database(name: &str) -> String {
+    format!("USE `{}`", name.replace('`', "``"))
 }
 
 /// `role` is as [`STANDING_COLUMNS`] quotes it.

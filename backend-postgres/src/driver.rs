@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{join, join3};
+use futures_util::future::join;
 use millpond_core::classing::Dialect;
 use millpond_core::sql::{Activity, Command, Dialed, Driver, Errand, Fault, Survey};
 use millpond_core::{Config, Context, ErrorKind, ServerLimits};
 use tokio::time::Instant;
 use tokio_postgres::Client;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use crate::Error;
@@ -180,13 +181,21 @@ impl Driver for Postgres {
     async fn reset(&self, connection: &mut Connection) -> Result<Survey, Failure> {
         connection.resets += 1;
         let (link, nonce) = (&connection.link, connection.resets);
-        let begin = link.client.batch_execute(statements::BEFORE_RESET);
         let (survey, echo) = match &connection.path {
             Path::Direct { after_reset } => {
-                let reset = link.client.batch_execute(statements::RESET);
-                let (_, reset, row) =
-                    join3(begin, reset, link.client.query_one(after_reset, &[&nonce])).await;
-                let row = reset.and(row).map_err(failure)?;
+                let attempt = async |sql| {
+                    let reset = link.client.batch_execute(sql);
+                    let (reset, row) =
+                        join(reset, link.client.query_one(after_reset, &[&nonce])).await;
+                    reset.and(row)
+                };
+                let row = match attempt(statements::RESET).await {
+                    Err(error) if error.code() == Some(&SqlState::IN_FAILED_SQL_TRANSACTION) => {
+                        attempt(statements::RESET_FAILED_TRANSACTION).await
+                    }
+                    row => row,
+                };
+                let row = row.map_err(failure)?;
                 if let Ok(Some(deallocations)) = row.try_get(3) {
                     link.client
                         .batch_execute(deallocations)
@@ -197,6 +206,7 @@ impl Driver for Postgres {
                 (connection.survey_of(text(0), text(1)), row.try_get(2).ok())
             }
             Path::Pooled(_) => {
+                let begin = link.client.batch_execute(statements::BEFORE_RESET);
                 let (_, rows) = join(begin, link.rows(&statements::pooled::reset(nonce))).await;
                 let rows = rows.map_err(failure)?;
                 let echo = rows.first().and_then(|row| row.get(2));

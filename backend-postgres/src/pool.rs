@@ -3,12 +3,12 @@
 use std::ops::Deref;
 
 use futures_util::{FutureExt, TryFutureExt};
-use tokio_postgres::types::ToSql;
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Row};
 
 use crate::connect::Dialer;
 use crate::driver::Postgres;
-use crate::request::{Answer, Query, Script};
+use crate::request::{Answer, Query, Script, Typed};
 use crate::{Error, Target, Transport};
 
 millpond_core::sql_types!(Postgres, Client);
@@ -104,6 +104,18 @@ macro_rules! queries {
                 },
             );
             $run.map(|answer| answer.and_then(Answer::at_most_one))
+        }
+
+        /// As [`query`](Self::query), with the parameters' types given. Nothing is prepared or cached,
+        /// so SQL that is never repeated takes one round trip instead of two.
+        #[track_caller]
+        pub fn query_typed<'a>(
+            &'a self,
+            sql: &'a str,
+            params: &'a [(&'a (dyn ToSql + Sync), Type)],
+        ) -> impl Future<Output = Result<Vec<Row>, Error>> + Send + 'a {
+            let ($this, $request) = (self, Typed { sql, params });
+            $run
         }
 
         /// Runs statements that are separated by semicolons. They take no parameters, so never build

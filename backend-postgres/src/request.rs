@@ -1,4 +1,4 @@
-//! The two shapes of a managed call.
+//! The shapes of a managed call.
 
 use std::pin::pin;
 
@@ -25,6 +25,12 @@ pub(crate) struct Answer {
     pub(crate) rows: Vec<Row>,
     /// How many rows were returned or changed.
     pub(crate) count: u64,
+}
+
+/// One statement whose parameters come with their types, so that nothing is prepared.
+pub(crate) struct Typed<'a> {
+    pub(crate) sql: &'a str,
+    pub(crate) params: &'a [(&'a (dyn ToSql + Sync), Type)],
 }
 
 /// Statements separated by semicolons.
@@ -54,15 +60,7 @@ impl Request<Postgres> for Query<'_> {
             }
             Statement::Unnamed(types) => Box::pin(self.start_unnamed(client, types)).await?,
         };
-        let mut stream = pin!(stream);
-        let mut rows = Vec::new();
-        while let Some(row) = stream.try_next().await.map_err(failure)? {
-            if rows.len() < self.keep {
-                rows.push(row);
-            }
-        }
-        let count = stream.rows_affected().unwrap_or(0);
-        Ok(Answer { rows, count })
+        Answer::read(stream, self.keep).await
     }
 }
 
@@ -75,11 +73,38 @@ impl Query<'_> {
         }
         let params = std::iter::zip(self.params.to_vec(), types.to_vec());
         let started = client.query_typed_raw(self.sql, params).await;
-        started.map_err(|error| match error.code() {
-            // The statement has run, and the driver then failed to look up a new result type.
-            Some(&SqlState::INVALID_SQL_STATEMENT_NAME) => Fault::Lost.because(error),
-            _ => failure_to_bind(error),
-        })
+        started.map_err(unnamed_failure)
+    }
+}
+
+fn unnamed_failure(error: tokio_postgres::Error) -> Failure {
+    match error.code() {
+        // The statement has run, and the driver then failed to look up a new result type.
+        Some(&SqlState::INVALID_SQL_STATEMENT_NAME) => Fault::Lost.because(error),
+        _ => failure_to_bind(error),
+    }
+}
+
+impl Request<Postgres> for Typed<'_> {
+    type Output = Vec<Row>;
+
+    fn sql(&self) -> &str {
+        self.sql
+    }
+
+    fn is_prepared(&self) -> bool {
+        false
+    }
+
+    async fn send(
+        &self,
+        connection: &Connection,
+        _: Option<&Statement>,
+    ) -> Result<Vec<Row>, Failure> {
+        let client = &connection.link.client;
+        let started = client.query_typed_raw(self.sql, self.params.to_vec()).await;
+        let answer = Answer::read(started.map_err(unnamed_failure)?, usize::MAX).await?;
+        Ok(answer.rows)
     }
 }
 
@@ -101,6 +126,18 @@ impl Request<Postgres> for Script<'_> {
 }
 
 impl Answer {
+    async fn read(stream: RowStream, keep: usize) -> Result<Self, Failure> {
+        let mut stream = pin!(stream);
+        let mut rows = Vec::new();
+        while let Some(row) = stream.try_next().await.map_err(failure)? {
+            if rows.len() < keep {
+                rows.push(row);
+            }
+        }
+        let count = stream.rows_affected().unwrap_or(0);
+        Ok(Self { rows, count })
+    }
+
     pub(crate) fn at_most_one(mut self) -> Result<Option<Row>, Error> {
         match self.rows.len() {
             0 | 1 => Ok(self.rows.pop()),

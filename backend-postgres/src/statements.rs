@@ -46,14 +46,22 @@ pub(crate) const IDENTIFY: &str = concat!(
      FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())"
 );
 
-/// Goes before [`RESET`], since a `ROLLBACK` outside a transaction puts a warning in the server's
-/// log. It fails if a transaction has failed, which does no harm.
+/// Goes before a reset, since a `ROLLBACK` outside a transaction puts a warning in the server's
+/// log. It fails if a transaction has failed.
 pub(crate) const BEFORE_RESET: &str = "BEGIN";
 
 /// `DISCARD ALL` would also drop the statements that the driver keeps for looking up types, and it
 /// never prepares those again.
-pub(crate) const RESET: &str = "ROLLBACK; RESET ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; \
-                                CLOSE ALL; UNLISTEN *; DISCARD TEMP; DISCARD SEQUENCES";
+macro_rules! reset {
+    () => {
+        "ROLLBACK; RESET ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; CLOSE ALL; UNLISTEN *; \
+         DISCARD TEMP; DISCARD SEQUENCES"
+    };
+}
+
+/// With [`BEFORE_RESET`] in the same message, which costs the server less than two.
+pub(crate) const RESET: &str = concat!("BEGIN; ", reset!());
+pub(crate) const RESET_FAILED_TRANSACTION: &str = reset!();
 
 /// Ends a reset: the survey, a nonce, and the statements made with `PREPARE`. It is prepared when
 /// the connection is dialled, so it also shows whether a borrower has deallocated the driver's.

@@ -197,6 +197,20 @@ fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headl
         &["deadpool, tuned", "sqlx, tuned"],
         target(0.95),
     );
+    if callers.shape == Shape::Fresh {
+        let typed = callers.on(to.millpond(), |pool, call| {
+            Box::pin(async move {
+                let sql = call.sql(POINT, TABLE);
+                let rows = pool.query_typed(&sql, &[(&call.id, Type::INT8)]).await;
+                call.verify(prices(rows.unwrap()));
+            })
+        });
+        case.contender("millpond query_typed", typed).compare(
+            "millpond query_typed",
+            &["deadpool, tuned", "sqlx, tuned"],
+            None,
+        );
+    }
     if is_headline {
         let lease = callers.on(to.millpond(), |pool, call| {
             select!(call, pool.acquire().await.unwrap())

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
-use millpond_postgres::Pool;
+use millpond_postgres::tokio_postgres::types::Type;
+use millpond_postgres::{ErrorKind, Pool};
 use millpond_testkit::{Fault, eventually};
 
-use crate::support::Fixture;
+use crate::support::{Fixture, assert_fails};
 
 const WRITE: &str = "INSERT INTO t DEFAULT VALUES";
 
@@ -96,4 +97,23 @@ async fn setup_adds_only_its_own_round_trip_to_a_reset() {
     fixture.relay.all(Fault::Delay(Duration::from_millis(20)));
     let raw = async || drop(db.acquire().await.unwrap().simple_query("").await.unwrap());
     assert_eq!(warm_cost(&fixture, &db, raw).await, 3);
+}
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server"]
+async fn new_sql_with_typed_parameters_takes_one_round_trip_and_is_still_managed() {
+    let fixture = Fixture::new().await;
+    let db = fixture.pool().await;
+    let before = fixture.relay.round_trips();
+    let rows = db.query_typed("SELECT $1 + 2", &[(&40, Type::INT4)]).await;
+    assert_eq!(rows.unwrap()[0].get::<_, i32>(0), 42);
+    assert_eq!(fixture.relay.round_trips() - before, 1);
+
+    let write = db.read().query_typed(WRITE, &[]).await;
+    assert_fails(write, ErrorKind::Misuse, "writes");
+    let mistyped = db.query_typed("SELECT $1", &[(&"text", Type::INT4)]).await;
+    assert_fails(mistyped, ErrorKind::Database, "int4");
+    let missing = db.query_typed("SELECT * FROM nowhere", &[]).await;
+    assert_fails(missing, ErrorKind::Database, "nowhere");
+    assert_eq!((fixture.relay.dials(), db.stats().totals.resets), (1, 0));
 }

@@ -81,13 +81,18 @@ pub struct Ratio {
 }
 
 pub struct Bench<'a> {
+    pub(crate) outcomes: Vec<Outcome>,
     suite: &'static str,
     pub(crate) options: &'a Options,
 }
 
 impl<'a> Bench<'a> {
     pub(crate) fn new(suite: &'static str, options: &'a Options) -> Self {
-        Self { suite, options }
+        Self {
+            outcomes: Vec::new(),
+            suite,
+            options,
+        }
     }
 
     /// Sets a case up, measures it and prints it, unless it is filtered out. A round lasts about
@@ -102,11 +107,15 @@ impl<'a> Bench<'a> {
             comparisons: Vec::new(),
         };
         set_up(&mut case);
+        if self.options.targets && case.comparisons.iter().all(|(.., target)| target.is_none()) {
+            return;
+        }
         let outcome = match self.options.quick {
             true => measure(self.suite, case, 3, round / 2),
             false => measure(self.suite, case, 9, round),
         };
         report::print(&outcome, self.options.json);
+        self.outcomes.push(outcome);
     }
 }
 

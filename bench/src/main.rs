@@ -2,6 +2,7 @@
 
 #[cfg(feature = "acquire")]
 mod acquire;
+mod chart;
 mod harness;
 #[cfg(feature = "load")]
 mod load;
@@ -46,19 +47,32 @@ struct Options {
     /// Runs only the cases whose name contains this text.
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// Runs only the cases that have a target.
+    #[arg(long)]
+    targets: bool,
     /// Fewer and shorter rounds, for a first look.
     #[arg(long)]
     quick: bool,
     /// Prints one JSON object a case instead of tables.
     #[arg(long)]
     json: bool,
+    /// Also draws the ratios that have a target, as SVG.
+    #[arg(long, value_name = "FILE")]
+    chart: Option<std::path::PathBuf>,
 }
 
-fn main() {
+fn main() -> std::io::Result<()> {
     let options = Options::parse();
+    let mut outcomes = Vec::new();
     for &(suite, run) in SUITES {
         if options.suites.is_empty() || options.suites.iter().any(|name| name == suite) {
-            run(&mut Bench::new(suite, &options));
+            let mut bench = Bench::new(suite, &options);
+            run(&mut bench);
+            outcomes.append(&mut bench.outcomes);
         }
+    }
+    match &options.chart {
+        Some(file) => std::fs::write(file, chart::svg(&outcomes)),
+        None => Ok(()),
     }
 }

@@ -162,17 +162,25 @@ impl<E> fmt::Display for Error<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Some drivers repeat their source in their own text, and others say only "db error".
         let mut text = self.inner.message.clone();
-        for cause in self.causes() {
-            let cause = cause.to_string();
-            if !text.contains(&cause) {
+        let causes: Vec<_> = self.causes().map(ToString::to_string).collect();
+        for (at, cause) in causes.iter().enumerate() {
+            let inner = causes.get(at + 1);
+            let stutters = inner.is_some_and(|inner| repeats_prefix(cause, inner));
+            if !stutters && !text.contains(cause) {
                 if !text.is_empty() {
                     text.push_str(": ");
                 }
-                text.push_str(&cause);
+                text.push_str(cause);
             }
         }
         f.write_str(&text)
     }
+}
+
+/// Whether `outer` only says the start of `inner` once more, as in "I/O error: I/O error: refused".
+fn repeats_prefix(outer: &str, inner: &str) -> bool {
+    let prefix = outer.strip_suffix(inner);
+    prefix.is_some_and(|prefix| inner.starts_with(prefix))
 }
 
 impl<E> fmt::Debug for Error<E> {

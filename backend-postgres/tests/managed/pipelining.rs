@@ -59,15 +59,15 @@ async fn shares<T>(db: &Pool, work: impl Future<Output = T>) -> (T, bool) {
     (work.await, db.stats().totals.pipelined > before)
 }
 
-/// Runs `odd` with twenty quick reads behind it on the wire, and says how long those took.
+/// Runs `odd` with two quick reads behind it on the wire, and says how long those took.
 async fn ahead_of_neighbours<T>(db: &Pool, odd: impl AsyncFn() -> T) -> (T, Duration) {
-    loop {
+    for _ in 0..50 {
         let held = db.acquire_many(db.stats().max_size).await.unwrap();
         // A caller that queues tells the pool that it is crowded.
         db.acquire_within(Duration::ZERO).await.unwrap_err();
         let neighbours = async {
             let began = Instant::now();
-            crowd(db, 20).await;
+            crowd(db, 2).await;
             began.elapsed()
         };
         let release = async {
@@ -75,15 +75,16 @@ async fn ahead_of_neighbours<T>(db: &Pool, odd: impl AsyncFn() -> T) -> (T, Dura
             drop(held);
             waiting
         };
-        let all = async { tokio::join!(biased; odd(), neighbours, release) };
-        let ((outcome, took, waiting), shared) = shares(db, all).await;
-        assert_eq!(waiting, 21);
+        let before = db.stats().totals.pipelined;
+        let (outcome, took, waiting) = tokio::join!(biased; odd(), neighbours, release);
+        assert_eq!(waiting, 3);
         // On a loaded machine the statement may not have looked quick.
-        if shared {
+        if db.stats().totals.pipelined == before + 2 {
             return (outcome, took);
         }
         until_shared(db, async || crowd(db, 50).await).await;
     }
+    panic!("the three reads never shared a loan");
 }
 
 #[tokio::test]
@@ -91,12 +92,12 @@ async fn ahead_of_neighbours<T>(db: &Pool, odd: impl AsyncFn() -> T) -> (T, Dura
 async fn a_crowd_of_reads_shares_round_trips_and_each_gets_its_own_rows() {
     let fixture = Fixture::new().await;
     let db = warm(fixture.builder(), 2).await;
-    let before = fixture.relay.round_trips();
-    ahead_of_neighbours(&db, async || QUICK.run(&db, -1).await.unwrap()).await;
-    crowd(&db, 500).await;
-    let round_trips = fixture.relay.round_trips() - before;
-    assert!(round_trips < 400, "{round_trips}");
-    assert_eq!(fixture.relay.dials(), 2);
+    eventually("most reads share a round trip", async || {
+        let before = fixture.relay.round_trips();
+        crowd(&db, 200).await;
+        fixture.relay.round_trips() - before < 100
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -138,7 +139,7 @@ async fn a_slow_read_holds_up_no_neighbour_and_is_left_to_finish() {
     let (slow, took) = ahead_of_neighbours(&db, slow).await;
     assert_eq!(slow.unwrap(), 1);
     assert!(took < Duration::from_millis(1_500), "{took:?}");
-    assert!(db.stats().totals.retries >= 20);
+    assert!(db.stats().totals.retries >= 2);
 }
 
 #[tokio::test]

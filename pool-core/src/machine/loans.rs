@@ -246,13 +246,6 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
     }
 
-    /// The borrower's server has stopped taking writes. Only the first report has an effect.
-    pub(crate) fn report_demoted(&mut self, slot: SlotId) {
-        if self.slots[slot].generation == self.generation {
-            self.retire_all();
-        }
-    }
-
     pub(crate) fn has_lost_its_runtime(&self, slot: SlotId) -> bool {
         self.slots[slot].generation < self.runtime_generation
     }

@@ -55,13 +55,6 @@ impl<B: Backend> Lease<B> {
         shared.step_now(|machine| machine.report_dead(slot));
     }
 
-    /// Tells the pool that this connection's server has stopped taking writes, which retires every
-    /// connection. A report from a connection that is already retired does nothing.
-    pub fn report_demoted(lease: &Self) {
-        let (shared, slot) = (&lease.shared, lease.pooled().slot);
-        shared.step_now(|machine| machine.report_demoted(slot));
-    }
-
     /// Adds the true cause to the error of a dead connection, if its runtime has ended under it.
     pub fn explain_death<E>(lease: &Self, error: Error<E>) -> Error<E> {
         let (shared, slot) = (&lease.shared, lease.pooled().slot);

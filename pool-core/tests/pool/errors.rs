@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use futures_util::future::join_all;
 use insta::assert_snapshot;
-use millpond_core::Pool;
+use millpond_core::{Error, ErrorKind, Pool};
 use tokio::time::sleep;
 
 use crate::server::{Door, Server, request};
@@ -73,4 +73,13 @@ async fn the_drivers_error_stays_within_reach() {
     let error = pool.acquire_within(secs(1)).await.unwrap_err();
     let kind = error.driver().map(std::io::Error::kind);
     assert_eq!(kind, Some(std::io::ErrorKind::ConnectionRefused));
+}
+
+#[test]
+fn a_chain_of_causes_is_printed_with_nothing_twice() {
+    let error = |text| Error::<()>::new(ErrorKind::Unavailable, text);
+    let refused = error("I/O error").with_cause("refused");
+    let wrapped = error("I/O error").with_cause(refused);
+    let printed = error("db:3306").with_cause(wrapped).to_string();
+    assert_eq!(printed, "db:3306: I/O error: refused");
 }

@@ -1,5 +1,5 @@
 use millpond_core::{Condition, Lease, Validation};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use crate::server::{Server, request};
 use crate::{ms, secs, settle};
@@ -134,16 +134,4 @@ async fn each_validation_mode_checks_as_often_as_it_says() {
         }
         assert_eq!(server.state().checks, checks, "{validation:?}");
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn only_the_first_report_of_a_demotion_retires_the_connections() {
-    let server = Server::default();
-    let pool = server.pool_of(3).await;
-    let (began, old) = (Instant::now(), pool.acquire_many(2).await.unwrap());
-    Lease::report_demoted(&old[0]);
-    let new = pool.acquire().await.unwrap().id;
-    Lease::report_demoted(&old[1]);
-    assert_eq!((new, pool.acquire().await.unwrap().id), (4, 4));
-    assert_eq!(began.elapsed(), secs(0));
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Poll, ready};
 
 use millpond_core::Context;
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage, SimpleQueryRow};
 
@@ -16,6 +17,7 @@ use crate::connect::Connection;
 pub(crate) struct Link {
     pub(crate) client: Client,
     task: Task,
+    socket: Socket,
     signals: Arc<Signals>,
 }
 
@@ -38,14 +40,27 @@ impl Drop for Task {
     }
 }
 
+/// The link and its task each hold one, and the first to go closes the connection. An aborted task
+/// lingers until its thread runs again, and by then the pool may have dialled in its place.
+#[derive(Clone)]
+struct Socket(Arc<Mutex<Option<Connection>>>);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        *self.0.lock() = None;
+    }
+}
+
 impl Link {
     /// If the connection dies, every other one of `pool` becomes suspect.
     pub(crate) fn start(client: Client, connection: Connection, pool: Option<Context>) -> Self {
         let signals = Arc::<Signals>::default();
-        let task = tokio::spawn(drive(connection, Arc::clone(&signals), pool));
+        let socket = Socket(Arc::new(Mutex::new(Some(connection))));
+        let task = tokio::spawn(drive(socket.clone(), Arc::clone(&signals), pool));
         Self {
             client,
             task: Task(Some(task)),
+            socket,
             signals,
         }
     }
@@ -80,12 +95,9 @@ impl Link {
     }
 
     /// The task says goodbye once the client is gone.
-    pub(crate) async fn close(self) {
-        let Self {
-            client, mut task, ..
-        } = self;
-        drop(client);
-        if let Some(task) = &mut task.0 {
+    pub(crate) async fn close(mut self) {
+        drop(self.client);
+        if let Some(task) = &mut self.task.0 {
             let _ = task.await;
         }
     }
@@ -93,6 +105,8 @@ impl Link {
     /// The client, whose task now runs until it is dropped.
     pub(crate) fn detach(mut self) -> Client {
         self.task.0 = None;
+        // Lets go of the connection without closing it.
+        self.socket.0 = Arc::default();
         self.client
     }
 }
@@ -110,7 +124,7 @@ impl Text {
     }
 }
 
-async fn drive(mut connection: Connection, signals: Arc<Signals>, pool: Option<Context>) {
+async fn drive(socket: Socket, signals: Arc<Signals>, pool: Option<Context>) {
     let mut has_yielded = false;
     let failure = poll_fn(|context| {
         // Behind the other senders in the scheduler's queue, one system call serves them all.
@@ -120,7 +134,9 @@ async fn drive(mut connection: Connection, signals: Arc<Signals>, pool: Option<C
             return Poll::Pending;
         }
         signals.wakes.fetch_add(1, Ordering::Relaxed);
-        while !signals.severed.load(Ordering::Acquire) {
+        while let Some(connection) = socket.0.lock().as_mut()
+            && !signals.severed.load(Ordering::Acquire)
+        {
             match ready!(connection.poll_message(context)) {
                 Some(Ok(AsyncMessage::Notice(notice))) => tracing::debug!(%notice, "server notice"),
                 Some(Ok(_)) => {}
@@ -134,5 +150,35 @@ async fn drive(mut connection: Connection, signals: Arc<Signals>, pool: Option<C
         let error = crate::Error::from(error);
         tracing::debug!(pool = pool.config().name, %error, "a connection has died");
         pool.suspect_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use millpond_testkit::{Kind, PATIENCE, Relay, Server};
+
+    use super::Link;
+    use crate::connect::Dialer;
+
+    #[tokio::test]
+    #[ignore = "needs a PostgreSQL server"]
+    async fn a_dropped_link_closes_its_socket_though_its_task_never_runs_again() {
+        let server = Server::shared(Kind::Postgres).await;
+        let relay = Relay::to(server.addr());
+        let (dialer, _) = Dialer::new(server.account().url_via(relay.addr()).into()).unwrap();
+        let dialed = dialer.dial(PATIENCE).await.unwrap();
+        let link = Link::start(dialed.client, dialed.connection, None);
+        link.rows("SELECT 1").await.unwrap();
+        assert_eq!(relay.open(), 1);
+
+        drop(link);
+        // Blocks the runtime's only thread.
+        let began = Instant::now();
+        while relay.open() > 0 {
+            assert!(began.elapsed() < PATIENCE, "the socket is still open");
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }

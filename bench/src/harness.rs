@@ -95,10 +95,15 @@ impl<'a> Bench<'a> {
         }
     }
 
+    /// Whether `--only` lets this case run.
+    pub fn includes(&self, case: &str) -> bool {
+        (self.options.only.as_ref()).is_none_or(|only| case.contains(only))
+    }
+
     /// Sets a case up, measures it and prints it, unless it is filtered out. A round lasts about
     /// `round`.
     pub fn case<'c>(&mut self, name: &str, round: Duration, set_up: impl FnOnce(&mut Case<'c>)) {
-        if (self.options.only.as_ref()).is_some_and(|only| !name.contains(only)) {
+        if !self.includes(name) {
             return;
         }
         let mut case = Case {

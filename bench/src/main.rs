@@ -1,8 +1,15 @@
 //! Millpond and its peers, side by side. Run it with `cargo xtask bench`.
 
+#![cfg_attr(
+    not(feature = "acquire"),
+    allow(dead_code, reason = "a suite alone may use only part of the harness")
+)]
+
 #[cfg(feature = "acquire")]
 mod acquire;
 mod chart;
+#[cfg(feature = "faults")]
+mod faults;
 mod harness;
 #[cfg(feature = "load")]
 mod load;
@@ -35,6 +42,8 @@ const SUITES: &[Suite] = &[
     ("load", load::run),
     #[cfg(feature = "sqlite")]
     ("sqlite", sqlite::run),
+    #[cfg(feature = "faults")]
+    ("faults", faults::run),
 ];
 
 /// Measures Millpond beside its peers, in alternating rounds, and prints medians and ratios.

@@ -47,11 +47,33 @@ impl Server {
     pub async fn new_account(&self) -> Account {
         static CREATED: AtomicU32 = AtomicU32::new(0);
         let name = format!("app{}", CREATED.fetch_add(1, Ordering::Relaxed));
+        self.add_account(&name).await
+    }
+
+    /// Creates the user and the database `name`.
+    pub async fn add_account(&self, name: &str) -> Account {
         let admin = self.admin();
-        for statement in Account::creation(self.kind(), &name) {
+        for statement in Account::creation(self.kind(), name) {
             admin.execute(&statement).await;
         }
-        Account::new(self.kind(), self.addr(), &name)
+        Account::new(self.kind(), self.addr(), name)
+    }
+
+    /// Turns the server read-only, and keeps its sessions.
+    pub async fn demote(&self) {
+        let admin = self.admin();
+        if self.kind() == Kind::Mysql {
+            return admin.execute("SET GLOBAL read_only = 1").await;
+        }
+        admin
+            .execute("ALTER SYSTEM SET default_transaction_read_only = on")
+            .await;
+        admin.execute("SELECT pg_reload_conf()").await;
+        // A new session has the setting only after every older one has been signalled.
+        eventually("the server is read-only", async || {
+            self.admin().text("SHOW transaction_read_only").await == "on"
+        })
+        .await;
     }
 }
 

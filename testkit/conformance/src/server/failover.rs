@@ -14,21 +14,6 @@ async fn server_with_table(kind: Kind) -> Rig {
     rig
 }
 
-async fn demote(rig: &Rig) {
-    if rig.account.kind == Kind::Mysql {
-        return rig.admin.execute("SET GLOBAL read_only = 1").await;
-    }
-    rig.admin
-        .execute("ALTER SYSTEM SET default_transaction_read_only = on")
-        .await;
-    rig.admin.execute("SELECT pg_reload_conf()").await;
-    // A new session has the setting only after every older one has been signalled.
-    eventually("the server is read-only", async || {
-        rig.server.admin().text("SHOW transaction_read_only").await == "on"
-    })
-    .await;
-}
-
 /// Makes 21 writes, of which only the first may fail.
 async fn second_write_succeeds(pool: &impl ServerSubject, writable: &Rig) {
     let first = pool.execute(&insert(0)).await;
@@ -47,7 +32,7 @@ pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
     let (old, new) = tokio::join!(server_with_table(S::KIND), server_with_table(S::KIND));
     let pool: S = old.relayed(sized(10)).await;
     pool.execute(&insert(-1)).await.unwrap();
-    demote(&old).await;
+    old.server.demote().await;
     old.relay.retarget(new.server.addr());
     second_write_succeeds(&pool, &new).await;
     eventually("the old server has no sessions", async || {
@@ -60,7 +45,7 @@ pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
 pub async fn writes_resume_when_the_address_moves_late<S: ServerSubject>() {
     let (old, new) = tokio::join!(server_with_table(S::KIND), server_with_table(S::KIND));
     let pool: S = old.relayed(sized(5)).await;
-    demote(&old).await;
+    old.server.demote().await;
     // Meanwhile the pool can only dial the demoted server again.
     for _ in 0..3 {
         pool.execute(&insert(-1)).await.unwrap_err();
@@ -98,7 +83,7 @@ pub async fn deliberate_read_only_work_retires_nothing<S: ServerSubject>() {
     refused_without_harm(&pool, Some(whole_session)).await;
     pool.execute(&insert(2)).await.unwrap();
 
-    demote(&rig).await;
+    rig.server.demote().await;
     let aimed_at_a_replica: S = rig.direct(sized(3)).await;
     refused_without_harm(&aimed_at_a_replica, None).await;
     assert_eq!(rig.stored().await, [2]);

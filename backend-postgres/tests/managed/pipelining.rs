@@ -271,3 +271,18 @@ async fn reads_that_wait_together_each_count_towards_max_waiters() {
     assert_eq!(outcomes.iter().filter(|read| read.is_ok()).count(), 60);
     assert_eq!(db.stats().waiting, 0);
 }
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server"]
+async fn reads_that_time_out_together_are_each_counted_once_and_told_the_whole_wait() {
+    let fixture = Fixture::new().await;
+    let db = warm(fixture.builder().acquire_timeout(Duration::from_secs(2)), 1).await;
+    let _held = db.acquire().await.unwrap();
+    db.acquire_within(Duration::ZERO).await.unwrap_err();
+    let before = db.stats().totals.timeouts;
+    for outcome in join_all((0..3).map(|token| QUICK.run(&db, token))).await {
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("no connection after 2"), "{error}");
+    }
+    assert_eq!(db.stats().totals.timeouts, before + 3);
+}

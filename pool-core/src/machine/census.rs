@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::slots::{Holding, State};
 use super::{Action, Machine, SlotId, Span, Time};
@@ -21,6 +21,8 @@ pub(crate) struct Census {
     pub(crate) max_size: usize,
     pub(crate) waiting: usize,
     pub(crate) holders: Vec<Holder>,
+    /// The shell's words for `holders`, which a crowd that fails together needs only once.
+    pub(crate) about_holders: OnceLock<String>,
     /// The last dial's error, if no dial has succeeded since.
     pub(crate) outage: Option<Error>,
     /// Whether it is the server, more than the borrowers, that keeps callers waiting.
@@ -88,6 +90,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             max_size: self.policy.max_size,
             waiting: self.waiting(),
             holders: holders.collect(),
+            about_holders: OnceLock::new(),
             outage: self.dialling.outage.as_ref().map(|o| o.error.clone()),
             upkeep_due: self.next_sweep,
         }
@@ -154,7 +157,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
         (done || self.dialling.outage.is_some()).then_some(Ok(()))
     }
 
-    /// Checks one idle connection for `health`, unless a check is under way.
+    /// Checks one idle connection, unless a check is under way.
     pub(crate) fn seek_proof(&mut self) {
         if self.slots.on_time(Phase::Checking) == 0
             && let Some(slot) = self.idle.pop_back()

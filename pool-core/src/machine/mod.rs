@@ -138,6 +138,8 @@ pub(crate) struct Machine<C, W> {
     /// A check is overdue and nothing has answered since, so no check is counted on.
     in_doubt: bool,
     round_trip: Span,
+    /// A check was given up, so `round_trip` assumes that it was merely slow until another is timed.
+    round_trip_is_guessed: bool,
     proof: Proof,
     rng: fastrand::Rng,
 
@@ -179,6 +181,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             refill_at: Time::START,
             in_doubt: false,
             round_trip: Span::ZERO,
+            round_trip_is_guessed: false,
             proof: Proof::default(),
             rng: fastrand::Rng::with_seed(seed),
             unreplaced_deaths: 0,

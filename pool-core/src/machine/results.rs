@@ -56,7 +56,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
                 }
                 if let Some(round) = errand.clears {
                     if for_loan {
-                        self.round_trip = self.round_trip.blend(self.now - errand.began);
+                        self.note_round_trip(self.now - errand.began);
                     }
                     self.slots[slot].cleared = round;
                     self.note_reply(slot);
@@ -210,6 +210,14 @@ impl<C: Send + 'static, W> Machine<C, W> {
         let live = self.slots.established() - self.slots.overdue(Phase::Checking);
         (live == 0 && (outage.error.kind().is_permanent() || self.now >= grace_ends))
             .then_some(&outage.error)
+    }
+
+    fn note_round_trip(&mut self, took: Span) {
+        self.round_trip = if std::mem::take(&mut self.round_trip_is_guessed) {
+            took
+        } else {
+            self.round_trip.blend(took)
+        };
     }
 
     fn note_reply(&mut self, slot: SlotId) {

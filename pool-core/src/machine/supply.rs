@@ -157,6 +157,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             {
                 // If checks are merely slow, the next one gets longer.
                 self.round_trip = self.round_trip.max((self.now - errand.began).part(3));
+                self.round_trip_is_guessed = true;
                 self.totals.found_dead_while_idle += 1;
                 self.note_death(slot);
                 self.count_close(CloseReason::Dead);
@@ -222,6 +223,11 @@ impl<C: Send + 'static, W> Machine<C, W> {
     pub(super) fn check_patience(&self) -> Span {
         let expected = self.round_trip.times(4).max(LEAST_CHECK_PATIENCE);
         expected.min(self.policy.connect_timeout.part(2))
+    }
+
+    /// Whether checks are so slow that `connect_timeout` cuts their patience short.
+    pub(super) fn checks_run_late(&self) -> bool {
+        self.round_trip.times(4) > self.check_patience()
     }
 
     pub(super) fn start_close(&mut self, slot: SlotId, connection: C, reason: CloseReason) {

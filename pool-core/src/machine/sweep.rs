@@ -18,6 +18,10 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
         self.reap_idle();
         self.reconsider_idle();
+        // Left standing, the guess would make each silent drop take longer to notice than the last.
+        if self.round_trip_is_guessed && !self.in_doubt {
+            self.seek_proof();
+        }
         for at in 0..self.idle.len() {
             let record = &self.slots[self.idle[at]];
             self.wake_by(record.expires.min(record.replied + record.keepalive));
@@ -69,9 +73,12 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
         self.slots.mark_overdue(slot);
         if self.slots.state(slot).phase() == Phase::Checking && !self.in_doubt {
-            // `reconsider_idle` follows, and starts the checks.
-            self.suspicion += 1;
             self.in_doubt = true;
+            // Otherwise each check on a slow server would void its own answer, and every dial's.
+            if !(self.is_suspect(slot) && self.checks_run_late()) {
+                // `reconsider_idle` follows, and starts the checks.
+                self.suspicion += 1;
+            }
         }
     }
 

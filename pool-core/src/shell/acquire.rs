@@ -37,6 +37,9 @@ pub struct Acquire<'a, B: Backend> {
 pub(super) enum Manner {
     Plain,
     Within(Span),
+    /// For what is left of `acquire_timeout` after a wait elsewhere.
+    #[cfg(feature = "sql")]
+    Resumed(Span),
     NoQueueing,
     /// One of several. Holding some while it waits for the rest must not be called a deadlock.
     Gathering(Span),
@@ -155,7 +158,7 @@ impl<'a, B: Backend> Acquire<'a, B> {
             if self.timer.is_none() && !self.needs_own_timer() {
                 return Poll::Pending;
             }
-            let limit = self.limit();
+            let limit = self.time_left().unwrap_or_else(|| self.limit());
             let timer = (self.timer).get_or_insert_with(|| Box::pin(tokio::time::sleep(limit)));
             ready!(timer.as_mut().poll(cx));
             self.expire();
@@ -164,16 +167,26 @@ impl<'a, B: Backend> Acquire<'a, B> {
 
     #[inline]
     fn needs_own_timer(&self) -> bool {
+        // A backend may poll from a plain thread, where the pool's timer has to do.
+        self.time_left().is_some()
+            || self.shared.home.may_be_stalled() && Handle::try_current().is_ok()
+    }
+
+    /// How long it may stay in line, where that is not `acquire_timeout`.
+    #[inline]
+    fn time_left(&self) -> Option<Duration> {
         match self.manner {
-            Manner::Within(_) | Manner::Gathering(_) => true,
-            // A backend may poll from a plain thread, where the pool's timer has to do.
-            _ => self.shared.home.may_be_stalled() && Handle::try_current().is_ok(),
+            Manner::Within(left) | Manner::Gathering(left) => Some(left.into()),
+            #[cfg(feature = "sql")]
+            Manner::Resumed(left) => Some(left.into()),
+            _ => None,
         }
     }
 
+    /// The whole wait that its caller allowed.
     fn limit(&self) -> Duration {
         match self.manner {
-            Manner::Within(limit) | Manner::Gathering(limit) => limit.into(),
+            Manner::Within(limit) => limit.into(),
             _ => self.shared.config().acquire_timeout,
         }
     }
@@ -183,6 +196,8 @@ impl<'a, B: Backend> Acquire<'a, B> {
         let (patience, owner) = match self.manner {
             Manner::Plain | Manner::Blocking => (Patience::Default, holders::current_owner()),
             Manner::Within(_) => (Patience::OwnTimer, holders::current_owner()),
+            #[cfg(feature = "sql")]
+            Manner::Resumed(_) => (Patience::OwnTimer, holders::current_owner()),
             Manner::NoQueueing => (Patience::NoQueueing, holders::current_owner()),
             Manner::Gathering(_) => (Patience::OwnTimer, holders::unique_owner()),
         };

@@ -98,8 +98,12 @@ fn diagnosis(config: &Config, problem: &str, census: &Census, silent: bool) -> E
         "pool {:?} {state}: {problem} (max_size {}: {connections}; {} waiting)",
         config.name, census.max_size, census.waiting
     );
-    add_holders(&mut text, &census.holders);
-    add_deadlock(&mut text, census);
+    text.push_str(census.about_holders.get_or_init(|| {
+        let mut about = String::new();
+        add_holders(&mut about, &census.holders);
+        add_deadlock(&mut about, census);
+        about
+    }));
     match &census.outage {
         Some(error) => error.clone().reframe(kind, text + "; last dial"),
         None => Error::new(kind, text),

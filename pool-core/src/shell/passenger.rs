@@ -1,8 +1,11 @@
 //! Callers that wait on another's place in line, as pipelined reads do.
 
+use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::Shared;
+use super::acquire::{Acquire, Manner};
 use crate::machine::{Machine, Moment};
 use crate::{Backend, Pool, Reset, Validation};
 
@@ -37,6 +40,16 @@ impl<B: Backend> Pool<B> {
             )
             && shared.hooks.at(Moment::BeforeLoan).is_none()
             && shared.hooks.at(Moment::AfterReturn).is_none()
+    }
+
+    /// A place of its own in line, for a caller that has `waited` on a shared one.
+    pub(crate) fn acquire_after(&self, waited: Duration) -> Acquire<'_, B> {
+        let left = (self.context().config().acquire_timeout).saturating_sub(waited);
+        Acquire::new(
+            self.shared(),
+            Location::caller(),
+            Manner::Resumed(left.into()),
+        )
     }
 
     /// `None` if `max_waiters` are waiting.

@@ -49,7 +49,13 @@ fn start<B: Backend>(shared: &Arc<Shared<B>>, user_runtime: Option<Handle>) {
     }
     shared.home.set(user_runtime.as_ref());
     match user_runtime.as_ref().map_or_else(|| own(), Ok) {
-        Ok(runtime) => drop(runtime.spawn(upkeep::task(Arc::clone(shared)))),
+        Ok(runtime) => {
+            let task = runtime.spawn(upkeep::task(Arc::clone(shared)));
+            // A runtime that is shutting down drops a new task at once, however often it is asked.
+            if task.is_finished() && user_runtime.is_some() {
+                start(shared, None);
+            }
+        }
         Err(error) => shared.step(|machine| machine.upkeep_ended(Some(&error))),
     }
 }

@@ -1,7 +1,7 @@
 //! The pool's one background task: it keeps the machine's timer and starts its jobs.
 
 use std::future::{Future, poll_fn};
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -58,7 +58,10 @@ async fn run<B: Backend>(shared: &Arc<Shared<B>>) {
                             job.abort();
                         }
                     }
-                    Order::Report(event) => log::event(shared, event),
+                    Order::Report(event) => {
+                        // A subscriber or a recorder that panics must not cost the other orders.
+                        let _ = catch_unwind(AssertUnwindSafe(|| log::event(shared, event)));
+                    }
                 }
             }
             let deadline = match next {

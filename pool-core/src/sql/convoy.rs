@@ -34,7 +34,7 @@ const MOST_STATEMENTS: NonZeroUsize = NonZeroUsize::new(1_024).unwrap();
 const LONGEST_STATEMENT: usize = 4_096;
 
 /// A convoy's place in line. Any member may poll it, and it is given up when all have gone.
-type Departure<D> = BoxFuture<'static, Option<Arc<Trip<D>>>>;
+type Departure<D> = BoxFuture<'static, Outcome<Option<Arc<Trip<D>>>, D>>;
 
 /// Where convoys form.
 pub(super) struct Station<D: Driver>(Mutex<Platform<D>>);
@@ -120,7 +120,11 @@ impl<D: Driver> Pool<D> {
         let core: &crate::Pool<_> = self;
         let mut acquire = core.acquire();
         if let Some(seat) = self.board(request.sql(), arrived, site) {
-            let trip = seat.departure.await;
+            let trip = match seat.departure.await {
+                Err(error) if seat.passenger.is_none() => return Err(error),
+                // The others came later, so each asks for itself and gets an error true of it.
+                trip => trip.ok().flatten(),
+            };
             let departed = Instant::now();
             if let Some(trip) = trip {
                 if let Some(passenger) = seat.passenger {
@@ -131,8 +135,7 @@ impl<D: Driver> Pool<D> {
                 }
                 self.context().count_retry();
             }
-            let limit = self.context().config().acquire_timeout;
-            acquire = core.acquire_within(limit.saturating_sub(departed - arrived));
+            acquire = core.acquire_after(departed - arrived);
         }
         Box::pin(self.run(request, Place::Read, acquire.at(site), site)).await
     }
@@ -175,11 +178,10 @@ impl<D: Driver> Pool<D> {
         })
     }
 
-    /// After an error each member asks for itself, and so gets an error that is true of it.
-    async fn depart(self, site: Site) -> Option<Arc<Trip<D>>> {
+    async fn depart(self, site: Site) -> Outcome<Option<Arc<Trip<D>>>, D> {
         let lease = crate::Pool::acquire(&self).at(site).await;
         // A later convoy may be the one boarding. Closing it too only makes it smaller.
         self.backend().0.station.0.lock().boarding = None;
-        Trip::start(lease.ok()?).map(Arc::new)
+        Ok(Trip::start(lease?).map(Arc::new))
     }
 }

@@ -53,3 +53,18 @@ fn a_connection_costs_under_2_kib_and_a_waiter_under_256_bytes() {
     });
     assert!(waiters.bytes_current < 4_097 * 256, "{waiters:?}");
 }
+
+#[test]
+fn a_crowd_that_is_refused_does_not_each_go_through_every_holder() {
+    let runtime = runtime();
+    let builder = Pool::builder(FnBackend::new(|| async { Ok(()) })).min_size(1_000);
+    let pool: Empty = runtime.block_on(builder.max_waiters(1).connect()).unwrap();
+    let _inside = runtime.enter();
+    let ask = || pool.acquire().now_or_never().unwrap();
+    let _held: Vec<_> = (0..1_000).map(|_| ask().unwrap()).collect();
+    let mut waiter = pin!(pool.acquire());
+    assert!(waiter.as_mut().now_or_never().is_none());
+    assert!(ask().unwrap_err().to_string().contains("1000 held at"));
+    let refusal = measure(|| drop(ask().unwrap_err()));
+    assert!(refusal.bytes_total < 2_048, "{refusal:?}");
+}

@@ -199,3 +199,18 @@ async fn health_does_not_queue_and_does_not_trust_an_earlier_reply() {
     server.state().door = Door::Open;
     assert!(pool.health().await.is_up());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_subscriber_that_panics_costs_no_slot() {
+    let server = Server::default();
+    let pool = server.pool_of(3).await;
+    settle().await;
+    let _capture = Log::capture();
+    let broken = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::DEBUG)
+        .with_writer(|| -> io::Sink { panic!("the log is gone") });
+    let _broken = tracing::subscriber::set_default(broken.finish());
+    pool.retire_all();
+    settle().await;
+    assert_eq!(pool.acquire_many(3).await.unwrap().len(), 3);
+}

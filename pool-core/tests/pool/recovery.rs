@@ -135,3 +135,24 @@ async fn each_validation_mode_checks_as_often_as_it_says() {
         assert_eq!(server.state().checks, checks, "{validation:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_of_many_silent_drops_costs_as_little_as_the_first() {
+    let server = Server::default();
+    let pool = server.pool_of(1).await;
+    for _ in 0..12 {
+        sleep(secs(10)).await;
+        server.swallow_all();
+        timeout(ms(250), request(&pool)).await.unwrap().unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn checks_that_are_always_overdue_do_not_beget_each_other() {
+    let server = Server::default();
+    let pool = server.pool_of(3).await;
+    server.state().round_trip = secs(3);
+    // The heartbeat comes after a minute.
+    sleep(secs(90)).await;
+    assert_eq!(pool.stats().connections.idle, 3);
+}

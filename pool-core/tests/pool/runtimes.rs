@@ -106,3 +106,14 @@ fn a_runtime_without_timers_is_named() {
     assert_eq!(error.kind(), ErrorKind::Runtime);
     assert!(error.to_string().contains("enable_time"), "{error}");
 }
+
+#[test]
+fn a_caller_on_a_runtime_that_has_shut_down_is_served() {
+    let ended = runtime();
+    let pool = ended.block_on(Server::default().pool_of(1));
+    let handle = ended.handle().clone();
+    drop(ended);
+    let (served, outcome) = std::sync::mpsc::channel();
+    thread::spawn(move || served.send(handle.block_on(pool.acquire()).is_ok()));
+    assert_eq!(outcome.recv_timeout(secs(10)), Ok(true));
+}

@@ -3,7 +3,7 @@ use std::thread;
 use millpond_core::{ErrorKind, Lease};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::server::{Server, request};
+use crate::server::Server;
 use crate::{ms, secs};
 
 fn runtime() -> Runtime {
@@ -76,12 +76,12 @@ fn a_waiter_survives_the_end_of_the_pools_runtime() {
     let pool = first.block_on(Server::default().pool_of(1));
     let held = first.block_on(pool.acquire()).unwrap();
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| runtime().block_on(request(&pool)));
+        let waiter = scope.spawn(|| runtime().block_on(pool.acquire()));
         while pool.stats().waiting == 0 {
             thread::yield_now();
         }
         drop((first, held));
-        waiter.join().unwrap().unwrap();
+        assert_eq!(waiter.join().unwrap().unwrap().id, 2);
     });
 }
 

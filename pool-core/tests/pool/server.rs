@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::future::pending;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::{
     Backend, Builder, Condition, Context, Error, ErrorKind, Inspection, Pool, ServerLimits, Setup,
 };
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -43,7 +44,7 @@ pub(crate) struct Server(Arc<Mutex<State>>);
 
 impl Server {
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap()
+        self.0.lock()
     }
 
     pub(crate) fn builder(&self) -> Builder<Self> {

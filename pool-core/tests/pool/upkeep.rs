@@ -8,7 +8,7 @@ use crate::{ms, secs, settle};
 #[tokio::test(start_paused = true)]
 async fn after_a_burst_a_trickle_lets_the_pool_shrink_to_its_minimum() {
     let server = Server::default();
-    let builder = server.builder().min_size(2).max_size(50);
+    let builder = server.builder().max_size(50);
     let pool = builder.connect().await.unwrap();
     drop(pool.acquire_many(50).await.unwrap());
     for second in 1..=601 {
@@ -16,8 +16,8 @@ async fn after_a_burst_a_trickle_lets_the_pool_shrink_to_its_minimum() {
         request(&pool).await.unwrap();
         assert!(second >= 600 || server.open() == 50);
     }
-    assert_eq!((server.open(), server.state().dials), (2, 50));
-    assert_eq!(pool.stats().totals.closed.idle_timeout, 48);
+    assert_eq!((server.open(), server.state().dials), (1, 50));
+    assert_eq!(pool.stats().totals.closed.idle_timeout, 49);
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,6 +11,8 @@ async fn after_a_burst_a_trickle_lets_the_pool_shrink_to_its_minimum() {
     let builder = server.builder().max_size(50);
     let pool = builder.connect().await.unwrap();
     drop(pool.acquire_many(50).await.unwrap());
+    // Out of step with the heartbeat, which must not put an unused connection first.
+    sleep(ms(300)).await;
     for second in 1..=601 {
         sleep(secs(1)).await;
         request(&pool).await.unwrap();

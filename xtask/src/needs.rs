@@ -23,9 +23,8 @@ pub(crate) fn program(program: Program) -> Result<PathBuf, String> {
     if program.find().is_none() {
         for mut command in program.install_commands().unwrap_or_default() {
             eprintln!("Installing {program}: {command:?}");
-            if !crate::run(command.stdout(Stdio::null()))? {
-                break;
-            }
+            // One unreachable source fails `apt-get update`, yet the install may well work.
+            crate::run(command.stdout(Stdio::null()))?;
         }
     }
     program.find().ok_or_else(|| {

@@ -90,14 +90,17 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
     }
 
+    /// A waiter that a check will serve gets no other connection. The next one down may be trusted
+    /// only for its heartbeat, and a loan would keep it from ageing out.
     fn serve_from_idle(&mut self) {
-        while let (Some(id), Some(&slot)) = (self.queue.first(), self.idle.back()) {
+        while self.queue.len() > self.slots.on_time(Phase::Checking)
+            && let Some(id) = self.queue.first()
+            && let Some(slot) = self.idle.pop_back()
+        {
             let trusted = self.is_trusted(slot) && !self.is_suspect(slot);
             if let Some(reason) = self.reason_to_close(slot) {
-                self.idle.pop_back();
                 self.close_idle(slot, reason);
             } else if trusted && !self.policy.before_loan {
-                self.idle.pop_back();
                 let holding = self.holding(self.queue[id].request.caller);
                 let grant = Grant {
                     slot,
@@ -105,11 +108,8 @@ impl<C: Send + 'static, W> Machine<C, W> {
                     vetted: false,
                 };
                 self.hand_over(id, grant);
-            } else if self.queue.len() > self.slots.on_time(Phase::Checking) {
-                self.idle.pop_back();
-                self.check_idle(slot, (!trusted).then_some(Action::Check));
             } else {
-                break;
+                self.check_idle(slot, (!trusted).then_some(Action::Check));
             }
         }
     }

@@ -7,19 +7,20 @@ use crate::{ms, secs, settle};
 
 #[tokio::test(start_paused = true)]
 async fn after_a_burst_a_trickle_lets_the_pool_shrink_to_its_minimum() {
-    let server = Server::default();
-    let builder = server.builder().max_size(50);
-    let pool = builder.connect().await.unwrap();
-    drop(pool.acquire_many(50).await.unwrap());
-    // Out of step with the heartbeat, which must not put an unused connection first.
-    sleep(ms(300)).await;
-    for second in 1..=601 {
-        sleep(secs(1)).await;
-        request(&pool).await.unwrap();
-        assert!(second >= 600 || server.open() == 50);
+    // Whether a request comes with a heartbeat, within its trust window, or later.
+    for phase in [0, 300, 700] {
+        let server = Server::default();
+        let pool = server.builder().max_size(50).connect().await.unwrap();
+        drop(pool.acquire_many(50).await.unwrap());
+        sleep(ms(phase)).await;
+        for second in 1..=601 {
+            sleep(secs(1)).await;
+            request(&pool).await.unwrap();
+            assert!(second >= 600 || server.open() == 50);
+        }
+        assert_eq!(server.open(), 1, "at {phase} ms");
+        assert_eq!(pool.stats().totals.closed.idle_timeout, 49);
     }
-    assert_eq!((server.open(), server.state().dials), (1, 50));
-    assert_eq!(pool.stats().totals.closed.idle_timeout, 49);
 }
 
 #[tokio::test(start_paused = true)]

@@ -51,6 +51,7 @@ async fn main() {
     for library in &LIBRARIES {
         let package = Package::unpacked(library.name, outside);
         package.has_its_licences();
+        package.has_the_pages_that_it_names();
         library.pulls_in_only_its_own_driver();
 
         let server = match library.server {
@@ -136,6 +137,15 @@ impl Package {
     fn has_its_licences(&self) {
         assert!(self.read("LICENSE-MIT").contains("The Millpond authors"));
         assert!(self.read("LICENSE-APACHE").contains("Apache License"));
+    }
+
+    fn has_the_pages_that_it_names(&self) {
+        let text = self.read("README.md") + &self.read("src/lib.rs");
+        let words = text.split(['`', '"']);
+        for page in words.filter(|word| word.contains("docs/") && word.ends_with(".md")) {
+            let page = page.strip_prefix("../").unwrap_or(page);
+            assert!(self.read(page).starts_with("# "), "{page} is not a page");
+        }
     }
 
     /// The README's first code block in `language`.

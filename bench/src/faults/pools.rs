@@ -9,6 +9,7 @@ use millpond_postgres::tokio_postgres::NoTls;
 use sqlx::AssertSqlSafe;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Opening = LocalBoxFuture<'static, Result<Box<dyn Pool>>>;
 type Bb8 = bb8::Pool<bb8_postgres::PostgresConnectionManager<NoTls>>;
 
 #[async_trait(?Send)]
@@ -25,7 +26,7 @@ pub trait Pool {
 pub struct Contender {
     pub name: &'static str,
     /// Takes a URL and a size.
-    pub open: fn(String, u32) -> LocalBoxFuture<'static, Result<Box<dyn Pool>>>,
+    pub open: fn(String, u32) -> Opening,
 }
 
 macro_rules! contender {

@@ -129,7 +129,7 @@ fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Durat
     let heaps: Vec<_> = (case.contenders.iter_mut())
         .map(|(_, work)| {
             work(length / 2);
-            memory::peak_during(|| work(Duration::ZERO))
+            memory::growth_during(|| work(Duration::ZERO)).0
         })
         .collect();
     let mut measured: Vec<Vec<Round>> = (0..count).map(|_| Vec::new()).collect();

@@ -8,14 +8,14 @@ static COUNTING: AtomicBool = AtomicBool::new(false);
 static GROWTH: AtomicIsize = AtomicIsize::new(0);
 static PEAK: AtomicIsize = AtomicIsize::new(0);
 
-/// How far the heap rises above where it stood, in bytes, on all threads together.
-pub fn peak_during<T>(work: impl FnOnce() -> T) -> usize {
+/// How far the heap rises above where it stood, and where it ends, in bytes on all threads.
+pub fn growth_during<T>(work: impl FnOnce() -> T) -> (usize, isize) {
     GROWTH.store(0, Relaxed);
     PEAK.store(0, Relaxed);
     COUNTING.store(true, Relaxed);
     work();
     COUNTING.store(false, Relaxed);
-    PEAK.load(Relaxed).unsigned_abs()
+    (PEAK.load(Relaxed).unsigned_abs(), GROWTH.load(Relaxed))
 }
 
 fn count(bytes: isize) {

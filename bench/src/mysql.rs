@@ -10,7 +10,10 @@ use millpond_testkit::Kind;
 use tokio::sync::Mutex;
 
 use crate::harness::{self, Bench, Case};
-use crate::server::{CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, sqlx_contenders};
+use crate::server::{
+    CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, figure, kept_by_a_million,
+    sqlx_contenders,
+};
 
 const ROUND: Duration = Duration::from_millis(200);
 const POINT: &str = "SELECT price FROM items WHERE id = ?";
@@ -18,6 +21,17 @@ const TABLE: &str = "SELECT price FROM items WHERE id > -1 - ?";
 const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = ?";
 
 sqlx_contenders!(sqlx::MySql);
+
+/// The same select on anything with mysql_async's `exec`.
+macro_rules! select {
+    ($call:ident, $on:expr) => {
+        Box::pin(async move {
+            let sql = $call.sql(POINT, TABLE);
+            let prices: Vec<i64> = $on.exec(&*sql, ($call.id,)).await.unwrap();
+            $call.verify(prices);
+        })
+    };
+}
 
 /// How every contender reaches the server: over TCP, whatever the driver would prefer.
 struct Address {
@@ -83,17 +97,18 @@ pub fn run(bench: &mut Bench) {
             _ => selects(case, callers, &to, name == HEADLINE),
         });
     }
-}
-
-/// The same select on anything with mysql_async's `exec`.
-macro_rules! select {
-    ($call:ident, $on:expr) => {
-        Box::pin(async move {
-            let sql = $call.sql(POINT, TABLE);
-            let prices: Vec<i64> = $on.exec(&*sql, ($call.id,)).await.unwrap();
-            $call.verify(prices);
-        })
-    };
+    let (count, shape) = (200, Shape::Point);
+    let (callers, to) = (
+        Callers {
+            runtime,
+            count,
+            shape,
+        },
+        Address::new(&database, Path::Loopback),
+    );
+    figure(bench, "mysql: KiB kept after a million calls", || {
+        kept_by_a_million(callers.on(to.millpond(), |pool, call| select!(call, pool)))
+    });
 }
 
 fn on_drivers_pool(pool: &mysql_async::Pool, call: Call) -> BoxFuture<'_, ()> {
@@ -121,6 +136,24 @@ fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headl
     )
     .compare("millpond", defaults, is_headline.then_some(2.))
     .compare("millpond", &["mysql_async, tuned", "sqlx, tuned"], None);
+    if is_headline || callers.count == SIZE {
+        // With as many callers as connections, each caller's ids fall on one connection.
+        let one_each = Callers {
+            count: SIZE,
+            ..callers
+        };
+        let bare = one_each.on(to.connections(), |connections, call| {
+            select!(
+                call,
+                connections[call.id as usize % SIZE].try_lock().unwrap()
+            )
+        });
+        case.contender("bare connections", bare).compare(
+            "millpond",
+            &["bare connections"],
+            is_headline.then_some(0.95),
+        );
+    }
     if !is_headline {
         return;
     }
@@ -128,21 +161,8 @@ fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headl
     let lease = callers.on(to.millpond(), |pool, call| {
         select!(call, pool.acquire().await.unwrap())
     });
-    // With as many callers as connections, each caller's ids fall on one connection.
-    let one_each = Callers {
-        count: SIZE,
-        ..callers
-    };
-    let bare = one_each.on(to.connections(), |connections, call| {
-        select!(
-            call,
-            connections[call.id as usize % SIZE].try_lock().unwrap()
-        )
-    });
     case.contender("millpond read()", read)
-        .contender("millpond lease", lease)
-        .contender("bare connections", bare)
-        .compare("millpond", &["bare connections"], Some(0.95));
+        .contender("millpond lease", lease);
     for ours in ["millpond read()", "millpond lease"] {
         case.compare(ours, defaults, Some(2.))
             .compare(ours, &["bare connections"], Some(0.95));

@@ -15,7 +15,10 @@ use rustls::pki_types::pem::PemObject;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::harness::{self, Bench, Case};
-use crate::server::{CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, sqlx_contenders};
+use crate::server::{
+    CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, figure, kept_by_a_million,
+    sqlx_contenders,
+};
 
 const ROUND: Duration = Duration::from_millis(200);
 const POINT: &str = "SELECT price FROM items WHERE id = $1";
@@ -23,6 +26,16 @@ const TABLE: &str = "SELECT price FROM items WHERE id > -1 - $1::int8";
 const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = $1";
 
 sqlx_contenders!(sqlx::Postgres);
+
+/// The same select on anything with tokio-postgres's `query`.
+macro_rules! select {
+    ($call:ident, $on:expr) => {
+        Box::pin(async move {
+            let (sql, on) = ($call.sql(POINT, TABLE), $on);
+            $call.verify(prices(on.query(&*sql, &[&$call.id]).await.unwrap()));
+        })
+    };
+}
 
 /// How every contender reaches the server.
 struct Address {
@@ -120,20 +133,43 @@ pub fn run(bench: &mut Bench) {
             .contender("a connection a query", unpooled)
             .compare("millpond", &["a connection a query"], Some(25.));
     });
+
+    let callers = Callers {
+        count: 200,
+        ..callers
+    };
+    let to = Address::new(&database, Path::Loopback);
+    figure(bench, "postgres: KiB kept after a million calls", || {
+        kept_by_a_million(callers.on(to.millpond(), |pool, call| match call.id % 8 {
+            0 => on_pool(pool, call),
+            _ => select!(call, pool.read()),
+        }))
+    });
+    for (name, seconds) in [("alone", 0.), ("beside a 5 s read", 5.)] {
+        let name = format!("postgres: ms for the slowest of 200 callers' quick reads, {name}");
+        figure(bench, &name, || slowest_neighbour(callers, &to, seconds));
+    }
+}
+
+/// The slow read is the same statement as the quick ones, so the pool cannot see it coming.
+fn slowest_neighbour(callers: Callers<'_>, to: &Address, seconds: f64) -> f64 {
+    const SLEEP: &str = "SELECT 1 FROM pg_sleep($1)";
+    let pool = callers.runtime.block_on(to.millpond());
+    let mut quick = callers.on(async { pool.clone() }, |pool, _| {
+        Box::pin(async move { drop(pool.read().query_one(SLEEP, &[&0_f64]).await.unwrap()) })
+    });
+    quick(ROUND);
+    let slow = callers.runtime.spawn(async move {
+        tokio::time::sleep(ROUND).await;
+        pool.read().query_one(SLEEP, &[&seconds]).await.unwrap();
+    });
+    let slowest = quick(5 * ROUND).latencies.into_iter().max();
+    callers.runtime.block_on(slow).unwrap();
+    slowest.unwrap().as_secs_f64() * 1_000.
 }
 
 fn prices(rows: Vec<Row>) -> impl Iterator<Item = i64> {
     rows.into_iter().map(|row| row.get(0))
-}
-
-/// The same select on anything with tokio-postgres's `query`.
-macro_rules! select {
-    ($call:ident, $on:expr) => {
-        Box::pin(async move {
-            let (sql, on) = ($call.sql(POINT, TABLE), $on);
-            $call.verify(prices(on.query(&*sql, &[&$call.id]).await.unwrap()));
-        })
-    };
 }
 
 fn on_pool(pool: &Pool, call: Call) -> BoxFuture<'_, ()> {

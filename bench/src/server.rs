@@ -200,6 +200,34 @@ impl<'a> Callers<'a> {
     }
 }
 
+/// Measures and prints one figure that has no peer.
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+pub fn figure(bench: &crate::harness::Bench, name: &str, measure: impl FnOnce() -> f64) {
+    if bench.includes(name) && !bench.options.targets {
+        match bench.options.json {
+            true => println!(
+                "{}",
+                serde_json::json!({ "case": name, "value": measure() })
+            ),
+            false => println!("\n{name}: {:.1}", measure()),
+        }
+    }
+}
+
+/// The KiB that a million calls leave on the heap, once the pool is warm.
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+pub fn kept_by_a_million(mut work: impl FnMut(Duration) -> Round) -> f64 {
+    let round = Duration::from_millis(500);
+    work(2 * round);
+    let mut calls = 0;
+    let (_, kept) = crate::memory::growth_during(|| {
+        while calls < 1_000_000 {
+            calls += work(round).operations;
+        }
+    });
+    kept as f64 / 1_024.
+}
+
 /// An sqlx pool and its workloads, which are the same for both servers.
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 macro_rules! sqlx_contenders {

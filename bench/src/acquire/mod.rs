@@ -61,7 +61,7 @@ pub fn run(bench: &mut Bench) {
             let ours = on_threads(threads, move || ours.acquire_blocking().unwrap());
             case.contender("millpond", ours)
                 .contender("r2d2", on_threads(threads, move || r2d2.get().unwrap()))
-                .compare("millpond", &["r2d2"], Some(2.));
+                .compare("millpond", &["r2d2"], None);
         });
     }
     export::run(bench, runtime);

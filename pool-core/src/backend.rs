@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 use tokio::time::Instant;
 
 use crate::{BoxError, Config, Error};
@@ -152,6 +152,7 @@ pub struct Context(Arc<ContextInner>);
 struct ContextInner {
     config: Config,
     spare: Arc<Mutex<()>>,
+    errands_end: Arc<Notify>,
     retries: AtomicU64,
     pool: Box<dyn Fn(Notice) + Send + Sync>,
 }
@@ -178,6 +179,7 @@ impl Context {
         Self(Arc::new(ContextInner {
             config,
             spare: Arc::default(),
+            errands_end: Arc::default(),
             retries: AtomicU64::new(0),
             pool: Box::new(pool),
         }))
@@ -194,6 +196,26 @@ impl Context {
         Spare {
             _turn: Arc::clone(&self.0.spare).lock_owned().await,
         }
+    }
+
+    /// Spawns work for the spare connection, as a task that does not outlive the pool's `close`.
+    #[cfg(feature = "sql")]
+    pub(crate) fn spawn_errand(
+        &self,
+        errand: impl Future + Send + 'static,
+    ) -> tokio::task::JoinHandle<()> {
+        let ended = Arc::clone(&self.0.errands_end).notified_owned();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = ended => {}
+                _ = errand => {}
+            }
+        })
+    }
+
+    pub(crate) fn end_errands(&self) {
+        self.0.errands_end.notify_waiters();
     }
 
     /// Puts every connection under a check before its next loan. Call it when a call is overdue or

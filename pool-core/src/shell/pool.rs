@@ -122,8 +122,14 @@ impl<B: Backend> Pool<B> {
     pub async fn close(&self, limit: Duration) -> Result<(), Error<B::Error>> {
         let shared = self.shared();
         shared.step_now(Machine::close);
+        let began = tokio::time::Instant::now();
         let finished = shared.wait_for(limit, |machine| machine.is_finished().then_some(()));
-        if finished.await.is_some() {
+        let finished = finished.await.is_some();
+        // Cancels that are on their way get the rest of the time.
+        let left = limit.saturating_sub(began.elapsed());
+        let _ = tokio::time::timeout(left, shared.context.spare()).await;
+        shared.context.end_errands();
+        if finished {
             return Ok(());
         }
         let census = shared.step_now(|machine| {

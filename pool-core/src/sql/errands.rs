@@ -107,7 +107,7 @@ impl<D: Driver> Runner<D> {
 
     /// Stops the session's statement in the background, by ending the session if need be.
     pub(super) fn cancel(self) -> JoinHandle<()> {
-        tokio::spawn(async move {
+        self.context.clone().spawn_errand(async move {
             let limit = self.context.config().connect_timeout;
             let cancel = async {
                 let _spare = self.context.spare().await;
@@ -137,7 +137,8 @@ impl<D: Driver> Runner<D> {
         };
         // One `connect_timeout` to wait for the spare connection, and one to use it.
         let limit = 2 * self.context.config().connect_timeout + LOOK_PACE;
-        tokio::spawn(timeout(limit, ticket.serve(errand, self.context)));
+        let serve = ticket.serve(errand, self.context.clone());
+        self.context.spawn_errand(timeout(limit, serve));
         match timeout(limit, answered).await {
             Ok(Ok(activity)) => activity,
             _ => Activity::Unknown,

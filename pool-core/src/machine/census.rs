@@ -85,7 +85,9 @@ impl<C: Send + 'static, W> Machine<C, W> {
         let has_replied = self.proof.serial > 0 && self.now < self.proof.at + RECENT;
         Census {
             at: self.now,
-            server_is_silent: unanswered > connections.lent && !has_replied,
+            server_is_silent: unanswered > connections.lent
+                && !has_replied
+                && self.is_kept_waiting(),
             connections,
             max_size: self.policy.max_size,
             waiting: self.waiting(),
@@ -94,6 +96,22 @@ impl<C: Send + 'static, W> Machine<C, W> {
             outage: self.dialling.outage.as_ref().map(|o| o.error.clone()),
             upkeep_due: self.next_sweep,
         }
+    }
+
+    /// Whether the server has had time to answer. After slow calls, it may only just have been asked.
+    fn is_kept_waiting(&self) -> bool {
+        let arrived = self.queue.first().map(|id| self.queue[id].place.arrived);
+        let is_stuck = |slot| {
+            let began = match self.slots.state(slot) {
+                State::Opening(dial) => dial.began,
+                State::Checking(errand) | State::Resetting(errand) => errand.began,
+                _ => return false,
+            };
+            self.slots.is_overdue(slot)
+                || self.now >= began + RECENT
+                || arrived.is_none_or(|arrived| began <= arrived)
+        };
+        self.in_doubt || self.slots.ids().any(is_stuck)
     }
 
     pub(super) fn recent_census(&mut self) -> Arc<Census> {

@@ -4,16 +4,16 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-sim() {
-    profile=$1
-    shift
-    cargo run --quiet --locked --profile "$profile" --package millpond-sim -- "$@"
+optimised() {
+    cargo run --quiet --locked --profile sim --package millpond-sim -- "$@"
 }
 
-sim sim --seeds 500
+optimised --seeds 500
 
-optimised=$(sim sim --seeds 40 --threads 1)
-debug=$(sim dev --seeds 40 --threads 3)
+# The build that the tests use, which in CI is already there.
+cargo test --quiet --locked --workspace --all-features --no-run
+debug=$("${CARGO_TARGET_DIR:-target}/debug/millpond-sim" --seeds 40 --threads 3)
+optimised=$(optimised --seeds 40 --threads 1)
 if [ "$optimised" != "$debug" ]; then
     printf 'The builds differ.\n\nOptimised:\n%s\n\nDebug:\n%s\n' "$optimised" "$debug" >&2
     exit 1

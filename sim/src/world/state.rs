@@ -76,13 +76,6 @@ pub(super) enum Fate {
     ResetDue,
 }
 
-impl Flow {
-    pub(super) fn wake(&mut self) {
-        let tasks = [self.host_task.take(), self.server_task.take()];
-        tasks.into_iter().flatten().for_each(Waker::wake);
-    }
-}
-
 impl Server {
     fn booted(started: ConnectionId) -> Self {
         Self {
@@ -213,7 +206,28 @@ impl World {
 impl State {
     fn wake_all(&mut self) {
         self.watchers.drain(..).for_each(Waker::wake);
-        self.flows.iter_mut().for_each(Flow::wake);
+        for id in 0..self.flows.len() {
+            // The pool takes any wake-up of its end for a sign of life.
+            let can_read = self.host_can_read(id);
+            let flow = &mut self.flows[id];
+            let tasks = [
+                flow.host_task.take_if(|_| can_read),
+                flow.server_task.take(),
+            ];
+            tasks.into_iter().flatten().for_each(Waker::wake);
+        }
+    }
+
+    /// Whether a flow's replies, or its reset, reach its host.
+    pub(super) fn host_can_read(&self, id: ConnectionId) -> bool {
+        let Flow {
+            fate, host, server, ..
+        } = self.flows[id];
+        match fate {
+            Fate::Sound => self.passes(host, Direction::Replies),
+            Fate::ResetDue => self.answers(host, server),
+            Fate::Dropped | Fate::Forgotten => false,
+        }
     }
 
     /// The faults of one kind that are in force on a server.

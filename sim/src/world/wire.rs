@@ -126,19 +126,13 @@ impl HostEnd {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let mut state = self.socket.interface.world.state();
+        let can_read = state.host_can_read(self.socket.id);
         let flow = &mut state.flows[self.socket.id];
-        let (fate, host, server) = (flow.fate, flow.host, flow.server);
-        match fate {
-            Fate::Sound if state.passes(host, Direction::Replies) => {
-                Pin::new(&mut self.stream).poll_read(cx, buf)
-            }
-            Fate::ResetDue if state.answers(host, server) => {
-                Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()))
-            }
-            _ => {
-                state.flows[self.socket.id].host_task = Some(cx.waker().clone());
-                Poll::Pending
-            }
+        flow.host_task = (!can_read).then(|| cx.waker().clone());
+        match flow.fate {
+            _ if !can_read => Poll::Pending,
+            Fate::Sound => Pin::new(&mut self.stream).poll_read(cx, buf),
+            _ => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
         }
     }
 }

@@ -111,7 +111,8 @@ impl<C: Send + 'static, W> Machine<C, W> {
                 || self.now >= began + RECENT
                 || arrived.is_none_or(|arrived| began <= arrived)
         };
-        self.in_doubt || self.slots.ids().any(is_stuck)
+        let one_ran_out = arrived.is_some_and(|arrived| self.last_unanswered > arrived);
+        self.in_doubt || one_ran_out || self.slots.ids().any(is_stuck)
     }
 
     pub(super) fn recent_census(&mut self) -> Arc<Census> {

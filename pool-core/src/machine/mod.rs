@@ -145,6 +145,8 @@ pub(crate) struct Machine<C, W> {
 
     unreplaced_deaths: usize,
     last_death: Time,
+    /// When a check, a reset or a hook last ran out of time.
+    last_unanswered: Time,
     last_error: Option<Error>,
     last_census: Option<Arc<Census>>,
     next_pulse: Time,
@@ -186,6 +188,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             rng: fastrand::Rng::with_seed(seed),
             unreplaced_deaths: 0,
             last_death: Time::START,
+            last_unanswered: Time::START,
             last_error: None,
             last_census: None,
             next_pulse: Time::START,

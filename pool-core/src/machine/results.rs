@@ -67,6 +67,9 @@ impl<C: Send + 'static, W> Machine<C, W> {
             }
             Err((connection, error)) => {
                 self.report(Event::ServiceFailed(error.clone()));
+                if connection.is_none() {
+                    self.last_unanswered = self.now;
+                }
                 if matches!(error.kind(), ErrorKind::Hook | ErrorKind::Panic) {
                     // Trying again would fail again if even a new connection does not pass.
                     let futile = error.kind() == ErrorKind::Panic || !self.slots[slot].ever_lent;

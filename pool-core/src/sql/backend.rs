@@ -227,10 +227,10 @@ impl<D: Driver> Backend for SqlBackend<D> {
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
         };
-        // Raw access hides its errors, so since a demotion any may have been a refused write.
+        // Raw access hides its errors, so in a pool that could write, any may be a refused write.
         if state.marks.raw
             && state.role.was_writable == Some(false)
-            && self.0.demotions.load(Relaxed) > 0
+            && (self.0.demotion.could_write() || self.0.demotions.load(Relaxed) > 0)
             && self.0.demotion.write_refused(false)
         {
             session.context.suspect_all();
@@ -269,7 +269,7 @@ impl<D: Driver> Backend for SqlBackend<D> {
             return Err(self.demoted(session));
         }
         if was_writable {
-            self.0.demotion.expect_writes();
+            self.0.demotion.note_writable();
         }
         if in_doubt {
             self.check(session).await?;

@@ -19,6 +19,7 @@ const SEARCH_BURST: u32 = 5;
 pub(super) struct Demotion {
     /// A pool that has never been able to write is taken to be aimed at a replica.
     expects_writes: AtomicBool,
+    could_write: AtomicBool,
     doubts: AtomicU64,
     search_booked_until: Mutex<Option<Instant>>,
 }
@@ -26,6 +27,16 @@ pub(super) struct Demotion {
 impl Demotion {
     pub(super) fn expect_writes(&self) {
         self.expects_writes.store(true, Relaxed);
+    }
+
+    pub(super) fn note_writable(&self) {
+        self.could_write.store(true, Relaxed);
+        self.expect_writes();
+    }
+
+    /// Whether any connection has ever been writable.
+    pub(super) fn could_write(&self) -> bool {
+        self.could_write.load(Relaxed)
     }
 
     /// How many doubts have been raised. A connection that has answered fewer needs a check.

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Finding;
 use super::view::{Calm, View};
 use crate::records::{Connection, Outcome, Request, Time};
+use crate::scenario::Action;
 
 /// How one host came back from a fault.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -55,11 +56,24 @@ fn failures_in_a_row<'a>(view: &View<'a>, calm: &Calm) -> Vec<&'a Request> {
             Outcome::ReadOnly => &mut refused,
             _ => &mut others,
         };
-        if row.last().is_none_or(|last| last.ended < failure.began) {
+        if row
+            .last()
+            .is_none_or(|last| known_to_pool(view, last) < failure.began)
+        {
             row.push(failure);
         }
     }
     std::cmp::max_by_key(refused, others, Vec::len)
+}
+
+/// The pool does not see a raw write refused. It learns of the demotion from the reset that follows.
+fn known_to_pool(view: &View<'_>, failure: &Request) -> Time {
+    match (failure.action, failure.outcome) {
+        (Action::RawBegin, Outcome::ReadOnly) => {
+            failure.ended + 4 * view.scenario.network.round_trip()
+        }
+        _ => failure.ended,
+    }
 }
 
 pub(super) fn second_request(view: &View<'_>) -> Finding {
@@ -127,9 +141,10 @@ fn unexplained_failures<'a>(view: &View<'a>) -> impl Iterator<Item = &'a Request
 fn is_explained(view: &View<'_>, calm: &Calm, request: &Request) -> bool {
     let from = request.leased.unwrap_or(request.began);
     let held_dead = || view.unnoticed_deaths(from, request.ended).next().is_some();
+    let still_dialling = calm.follows_fault && from < calm.span.start + view.longest_dial();
     match request.outcome {
         Outcome::Disconnected | Outcome::OutcomeUnknown | Outcome::CallTimeout => held_dead(),
-        Outcome::Busy | Outcome::Unavailable => held_dead() || view.may_still_dial(calm, from),
+        Outcome::Busy | Outcome::Unavailable => held_dead() || still_dialling,
         Outcome::ReadOnly => calm.follows_fault && view.scenario.servers() > 1,
         // Other rules report these.
         Outcome::WrongAnswer | Outcome::Hung => true,

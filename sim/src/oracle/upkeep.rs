@@ -82,19 +82,22 @@ pub(super) fn refill(view: &View<'_>) -> Finding {
 }
 
 pub(super) fn retirement(view: &View<'_>) -> Finding {
-    let retire_alls = view
-        .scenario
-        .faults
-        .iter()
-        .filter(|f| f.kind == FaultKind::RetireAll);
-    let retire_alls: Vec<_> = retire_alls.map(|fault| fault.at).collect();
+    let spans = view.records.faults.iter();
+    let retire_alls = spans.filter(|span| span.fault.kind == FaultKind::RetireAll);
+    let retire_alls: Vec<_> = retire_alls
+        .map(|span| (span.fault.at, span.began))
+        .collect();
     let lent_late = view.connections.iter().find_map(|connection| {
         let opened = connection.opened?;
         let began = view.records.requests[connection.statements.last()?.request].began;
         // Its age counts from the end of its dial, which is before its first statement.
         let first_used = connection.statements.first()?.began;
         let aged = view.config.max_lifetime.map(|age| first_used + age);
-        let retired = retire_alls.iter().copied().filter(|&at| at > opened).min();
+        let retired = retire_alls
+            .iter()
+            .filter(|&&(due, _)| due > opened)
+            .map(|&(_, called)| called)
+            .min();
         let reasons = [(aged, "`max_lifetime`"), (retired, "`retire_all`")];
         reasons.into_iter().find_map(|(due, why)| {
             let late = due? + view.slack() < began;

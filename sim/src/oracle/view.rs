@@ -158,23 +158,32 @@ impl<'a> View<'a> {
         let crowded = || self.outstanding(request.began, request.began) > room;
         match request.outcome {
             Outcome::Busy => !crowded(),
-            Outcome::Unavailable => !self.met_queue_left_by_fault(request),
+            Outcome::Unavailable => !self.met_full_queue_after_failed_dial(request),
             Outcome::CallTimeout | Outcome::OutcomeUnknown if timed_out => false,
             outcome => outcome.is_failure(),
         }
     }
 
-    /// A full queue refuses at once, and until a dial succeeds it blames the server.
-    fn met_queue_left_by_fault(&self, request: &Request) -> bool {
-        let calm = self.calm_over(request.began, request.ended);
-        request.ended <= request.began + self.records.imprecision
-            && self.outstanding(request.began, request.began) > self.config.max_waiters
-            && calm.is_some_and(|calm| self.may_still_dial(calm, request.began))
-    }
-
-    /// Whether a dial from before a calm may still be under way at that time.
-    pub(super) fn may_still_dial(&self, calm: &Calm, time: Time) -> bool {
-        calm.follows_fault && time < calm.span.start + self.longest_dial()
+    /// A full queue refuses at once, and from a failed dial until a good one it blames the server.
+    fn met_full_queue_after_failed_dial(&self, request: &Request) -> bool {
+        let time = request.began;
+        let dials = || self.connections.iter().filter(|c| c.errand.is_none());
+        let failed = dials()
+            .filter(|c| c.statements.is_empty() && (c.opened.is_none() || c.death.is_some()));
+        let mended_since = |since| {
+            dials().any(|c| {
+                c.dialled >= since
+                    && c.opened.is_some_and(|at| at + self.slack() < time)
+                    && !c.statements.is_empty()
+            })
+        };
+        request.ended <= time + self.records.imprecision
+            && self.outstanding(time, time) > self.config.max_waiters
+            && failed
+                .filter_map(|c| c.closed)
+                .filter(|&at| at <= time)
+                .max()
+                .is_some_and(|at| !mended_since(at))
     }
 
     pub(super) fn smallest_size(&self) -> usize {

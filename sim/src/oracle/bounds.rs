@@ -59,8 +59,14 @@ pub(super) fn dial_rate(view: &View<'_>) -> Finding {
         .iter()
         .filter(|c| c.opened.is_none() && c.errand.is_none());
     let failed: Vec<_> = failed.map(|connection| connection.dialled).collect();
+    let good = view.connections.iter().filter(|c| !c.statements.is_empty());
+    let good: Vec<_> = good.map(|connection| connection.dialled).collect();
     failed.iter().enumerate().find_map(|(index, &from)| {
-        let to = from + DIAL_WINDOW;
+        // A dial that gets through shows that the server takes connections, and ends the backoff.
+        let next_good = good.get(good.partition_point(|&time| time <= from));
+        let to = next_good
+            .map_or(Time::MAX, |&time| time)
+            .min(from + DIAL_WINDOW);
         let count = failed[index..].partition_point(|&time| time < to);
         (count > FAILED_DIALS).then_some(())?;
         let faults = view.records.faults.iter();
@@ -68,7 +74,7 @@ pub(super) fn dial_rate(view: &View<'_>) -> Finding {
             .filter(|span| span.began < to && from <= span.healed)
             .count();
         let most = (FAILED_DIALS + faults * view.largest_size()) * view.scenario.servers();
-        let detail = format!("{count} dials failed in {}", show(DIAL_WINDOW));
+        let detail = format!("{count} dials in a row failed within {}", show(DIAL_WINDOW));
         (count > most).then_some((from, detail))
     })
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 /// About as long as a step takes.
 const SHORTEST_PAUSE: Duration = Duration::from_nanos(250);
@@ -20,10 +20,11 @@ thread_local! {
 ///
 /// A step costs less than moving its cache lines to another core. So when the lock is the
 /// bottleneck, cores do better to take turns of many steps than to alternate. A service that runs
-/// queries collides rarely, and pays only the shortest pause.
+/// queries collides rarely, and pays only the shortest pause. Nobody is parked on it, so
+/// unlocking is a plain store, which saves an eighth of a loan's cost.
 #[repr(align(128))]
 pub(super) struct Lock<T> {
-    mutex: Mutex<T>,
+    mutex: SpinMutex<T>,
     #[cfg(test)]
     gate: super::model_checks::Gate,
 }
@@ -31,7 +32,7 @@ pub(super) struct Lock<T> {
 impl<T> Lock<T> {
     pub(super) fn new(value: T) -> Self {
         Self {
-            mutex: Mutex::new(value),
+            mutex: SpinMutex::new(value),
             #[cfg(test)]
             gate: super::model_checks::Gate::new(),
         }
@@ -46,7 +47,7 @@ impl<T> Lock<T> {
     }
 
     #[cold]
-    fn lock_after_pause(&self) -> MutexGuard<'_, T> {
+    fn lock_after_pause(&self) -> SpinMutexGuard<'_, T> {
         let began = Instant::now();
         let pause = match LAST_PAUSE.get() {
             Some((ended, pause)) if began - ended < SOON => LONGEST_PAUSE.min(pause * 2),
@@ -56,6 +57,18 @@ impl<T> Lock<T> {
             std::hint::spin_loop();
         }
         LAST_PAUSE.set(Some((began + pause, pause)));
-        self.mutex.lock()
+        let mut tries = 0;
+        loop {
+            if let Some(guard) = self.mutex.try_lock() {
+                return guard;
+            }
+            // A holder that takes this long has lost its core, perhaps to this thread.
+            match tries {
+                ..8 => (0..1 << (tries / 2)).for_each(|_| std::hint::spin_loop()),
+                8..16 => std::thread::yield_now(),
+                _ => std::thread::sleep(LONGEST_PAUSE),
+            }
+            tries += 1;
+        }
     }
 }

@@ -27,6 +27,12 @@ pub struct Round {
     pub latencies: Vec<Duration>,
 }
 
+impl Round {
+    pub fn per_second(&self) -> f64 {
+        self.operations as f64 / self.elapsed.as_secs_f64()
+    }
+}
+
 /// Does the work for about as long as it is told.
 type Work<'a> = Box<dyn FnMut(Duration) -> Round + 'a>;
 
@@ -117,7 +123,11 @@ impl<'a> Bench<'a> {
         }
         let outcome = match self.options.quick {
             true => measure(self.suite, case, 3, round / 2),
-            false => measure(self.suite, case, 9, round),
+            false => {
+                // Many short rounds, since the machine's speed can change from one second to the next.
+                let rounds = (1_900 / round.as_millis() as usize).clamp(9, 19);
+                measure(self.suite, case, rounds, round)
+            }
         };
         report::print(&outcome, self.options.json);
         self.outcomes.push(outcome);
@@ -138,22 +148,28 @@ fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Durat
             measured[who].push(case.contenders[who].1(length));
         }
     }
+    let speeds: Vec<Vec<f64>> = (measured.iter())
+        .map(|rounds| rounds.iter().map(Round::per_second).collect())
+        .collect();
     let results: Vec<_> = (case.contenders.iter().zip(measured).zip(heaps))
         .map(|(((name, _), rounds), heap)| medians(name, rounds, heap))
         .collect();
-    let speed = |name: &str| {
-        let found = results.iter().find(|result| result.name == name);
-        found.expect("a compared name is a contender").per_second
+    let round_by_round = |ours: &str, peer: &str| {
+        let [ours, peer] = [ours, peer].map(|name| {
+            let found = results.iter().position(|result| result.name == name);
+            &speeds[found.expect("a compared name is a contender")]
+        });
+        let each = sorted(ours.iter().zip(peer).map(|(ours, peer)| ours / peer));
+        quantile(&each, 0.5).expect("there is a round")
     };
     let ratios = case.comparisons.into_iter().map(|(ours, peers, target)| {
-        let fastest = peers
-            .into_iter()
-            .max_by(|a, b| speed(a).total_cmp(&speed(b)));
-        let peer = fastest.expect("a comparison has a peer");
+        let each = (peers.into_iter()).map(|peer| (round_by_round(&ours, &peer), peer));
+        let worst = each.min_by(|a, b| a.0.total_cmp(&b.0));
+        let (ratio, peer) = worst.expect("a comparison has a peer");
         Ratio {
-            ratio: speed(&ours) / speed(&peer),
             ours,
             peer,
+            ratio,
             target,
         }
     });
@@ -166,11 +182,7 @@ fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Durat
 }
 
 fn medians(name: &str, mut rounds: Vec<Round>, heap_bytes: usize) -> Medians {
-    let speeds = sorted(
-        rounds
-            .iter()
-            .map(|r| r.operations as f64 / r.elapsed.as_secs_f64()),
-    );
+    let speeds = sorted(rounds.iter().map(Round::per_second));
     let speed = |share| quantile(&speeds, share).expect("there is a round");
     rounds.iter_mut().for_each(|r| r.latencies.sort_unstable());
     let latency = |share| {

@@ -81,7 +81,7 @@ fn print(bench: &Bench, name: &str, callers: usize, mut round: Round, sessions: 
     round.latencies.sort_unstable();
     let mean = round.latencies.iter().sum::<Duration>() / round.latencies.len() as u32;
     let p99 = round.latencies[round.latencies.len() * 99 / 100];
-    let per_second = round.operations as f64 / round.elapsed.as_secs_f64();
+    let per_second = round.per_second();
     let failures = FAILURES.swap(0, Relaxed);
     if bench.options.json {
         let (mean, p99) = (mean.as_secs_f64(), p99.as_secs_f64());

@@ -15,7 +15,7 @@ use crate::server::{
     sqlx_contenders,
 };
 
-const ROUND: Duration = Duration::from_millis(200);
+const ROUND: Duration = Duration::from_millis(100);
 const POINT: &str = "SELECT price FROM items WHERE id = ?";
 const TABLE: &str = "SELECT price FROM items WHERE id > -1 - ?";
 const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = ?";

@@ -13,7 +13,7 @@ use tokio::runtime::Runtime;
 use self::pools::{Asyncband, Bb8, Deadpool, Millpond, Mobc, Pool};
 use crate::harness::{self, Bench, Round};
 
-const ROUND: Duration = Duration::from_millis(100);
+const ROUND: Duration = Duration::from_millis(50);
 const PEERS: &[&str] = &["asyncband", "bb8", "deadpool", "mobc"];
 
 #[derive(Clone, Copy)]

@@ -155,7 +155,8 @@ pub(super) fn close(view: &View<'_>) -> Finding {
     let has_session = |c: &&Connection| {
         let running = c.statements.last().is_some_and(|s| s.ended.is_none());
         let left = c.closed.unwrap_or(Time::MAX);
-        let heard = left >= audit.began || view.calm_over(left, left + view.slack()).is_some();
+        let set_out = left.saturating_sub(MOMENT);
+        let heard = left > audit.began || view.calm_over(set_out, left + view.slack()).is_some();
         c.opened.is_some() && c.ended.is_none() && c.death.is_none() && heard && !running
     };
     let detail = if closed > audit.closing + CLOSE_DEADLINE + MOMENT {

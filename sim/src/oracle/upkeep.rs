@@ -59,8 +59,9 @@ pub(super) fn eviction(view: &View<'_>) -> Finding {
 pub(super) fn refill(view: &View<'_>) -> Finding {
     let limit = view.longest_dial() + LONGEST_BACKOFF + chore(view);
     let pooled = view.connections.iter().filter(|c| c.is_pooled());
-    let levels = levels(pooled.map(|c| (c.opened.unwrap_or_default(), c.closed)));
-    // A borrower may sit on a lease whose socket has closed.
+    // A leaked lease keeps its place in the pool, whatever has become of its socket.
+    let gone = |c: &Connection| c.closed.filter(|&closed| !is_leaked(view, c, closed));
+    let levels = levels(pooled.map(|c| (c.opened.unwrap_or_default(), gone(c))));
     let wanted = view.config.min_size.min(view.smallest_size());
     let starts = std::iter::once((Time::ZERO, 0)).chain(levels.iter().copied());
     let ends = levels.iter().map(|&(time, _)| time).chain([Time::MAX]);
@@ -70,6 +71,7 @@ pub(super) fn refill(view: &View<'_>) -> Finding {
         let Some(since) = short_since else { continue };
         for calm in &view.calms {
             let due = since.max(calm.span.start).saturating_add(limit);
+            // So does any lease, until its borrower is done.
             if (start..end.min(calm.span.end)).contains(&due)
                 && open + view.outstanding(due, due) < wanted
             {

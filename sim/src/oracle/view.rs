@@ -168,8 +168,7 @@ impl<'a> View<'a> {
     fn met_full_queue_after_failed_dial(&self, request: &Request) -> bool {
         let time = request.began;
         let dials = || self.connections.iter().filter(|c| c.errand.is_none());
-        let failed = dials()
-            .filter(|c| c.statements.is_empty() && (c.opened.is_none() || c.death.is_some()));
+        let failed = dials().filter(|c| c.statements.is_empty());
         let mended_since = |since| {
             dials().any(|c| {
                 c.dialled >= since

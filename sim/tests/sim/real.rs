@@ -21,6 +21,10 @@ fn verdicts_match_the_simulation(server: Profile) {
                 // The rules alone: how quickly a busy machine gets there is not the model's claim.
                 let mut scenario = named(name);
                 scenario.expect.recover_within = None;
+                if name == "restart" {
+                    // A real shutdown takes time, so each of the two callers may have a write in it.
+                    scenario.expect.max_failed = Some(2);
+                }
                 assert_eq!(real::obstacle(&scenario, server), None);
                 let real = real::run(name.to_owned(), scenario, server).unwrap();
                 let model = simulate(name, server);

@@ -97,19 +97,27 @@ pub async fn a_write_whose_reply_is_lost_is_not_replayed<S: ServerSubject>() {
         } else {
             (Fault::CutReplyTo(rig.pick("COMMIT\0", "COMMIT")), 2)
         };
-        let call = async || match way {
-            0 => pool.execute(increment).await,
-            1 => pool.query(increment).await.map(drop),
-            2 => pool.acquire().await?.query(increment).await.map(drop),
-            3 => twice(&pool, Form::Commit, increment).await,
-            _ => twice(&pool, Form::Closure, increment).await,
+        let call = async |fault| {
+            if way == 2 {
+                // A lease may begin with a command of the pool's, whose reply must not take the cut.
+                let mut lease = pool.acquire().await?;
+                lease.query("SELECT 1").await?;
+                rig.relay.existing(fault);
+                return lease.query(increment).await.map(drop);
+            }
+            rig.relay.existing(fault);
+            match way {
+                0 => pool.execute(increment).await,
+                1 => pool.query(increment).await.map(drop),
+                3 => twice(&pool, Form::Commit, increment).await,
+                _ => twice(&pool, Form::Closure, increment).await,
+            }
         };
         // Once unharmed, so that the reply that is cut is not a prepare's.
-        call().await.unwrap();
+        call(Fault::None).await.unwrap();
         at_rest(&pool).await;
         let before = rig.stored().await[0];
-        rig.relay.existing(fault);
-        let error = call().await.unwrap_err();
+        let error = call(fault).await.unwrap_err();
         assert_eq!(
             error.kind(),
             ErrorKind::OutcomeUnknown,

@@ -170,11 +170,6 @@ pub struct Spare {
 }
 
 impl Context {
-    /// A context that belongs to no pool, for trying a backend's methods on their own.
-    pub fn detached(config: Config) -> Self {
-        Self::new(config, |_| ())
-    }
-
     pub(crate) fn new(config: Config, pool: impl Fn(Notice) + Send + Sync + 'static) -> Self {
         Self(Arc::new(ContextInner {
             config,

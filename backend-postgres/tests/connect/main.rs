@@ -6,6 +6,7 @@ mod loss;
 #[cfg(feature = "tls")]
 mod tls;
 
+use millpond_conformance::assert_fails;
 use millpond_postgres::{Error, Pool, Target};
 
 /// Connects, and returns one value as text.
@@ -15,17 +16,4 @@ async fn ask(target: impl Into<Target>, value: &str) -> Result<String, Error> {
         .query_one(&format!("SELECT ({value})::text"), &[])
         .await?;
     Ok(row.get(0))
-}
-
-#[track_caller]
-fn assert_fails<T: std::fmt::Debug>(
-    outcome: Result<T, Error>,
-    kind: millpond_postgres::ErrorKind,
-    words: &str,
-) {
-    let error = outcome.unwrap_err();
-    assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "{error:?}"
-    );
 }

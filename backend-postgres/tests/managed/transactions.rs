@@ -147,7 +147,7 @@ async fn a_savepoint_revives_a_failed_transaction() {
 async fn no_commit_of_a_failed_transaction_is_taken_for_a_success() {
     let fixture = Fixture::new().await;
     let db = fixture.pool().await;
-    let rolled_back = |result| assert_fails::<()>(result, ErrorKind::RolledBack, "rolled back");
+    let rolled_back = |result| assert_fails::<(), _>(result, ErrorKind::RolledBack, "rolled back");
 
     let mut tx = db.begin().await.unwrap();
     tx.execute(INSERT, &[&1]).await.unwrap();

@@ -6,12 +6,14 @@
 
 #![expect(missing_docs, reason = "a case is documented by its name")]
 
+mod assertions;
 pub mod pool;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 pub mod server;
 mod subject;
 mod timing;
 
+pub use assertions::{assert_fails, assert_names_option};
 pub use subject::{Lease, Result, Rows, Site, Subject};
 pub use timing::run;
 

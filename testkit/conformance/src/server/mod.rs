@@ -9,10 +9,12 @@ mod load;
 pub mod outage;
 pub mod recovery;
 mod rig;
+mod sandbox;
 mod subject;
 pub mod transactions;
 
 pub use self::rig::Rig;
+pub use self::sandbox::Sandbox;
 pub use self::subject::{Extras, Hook, Queries, Script, ServerLease, ServerSubject, Transaction};
 
 /// Makes a test of every case that needs a server.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use millpond_core::classing::{Dialect, Verdict};
-use millpond_core::net::within;
+use millpond_core::net::{Dial, within};
 use millpond_core::sql::{Activity, Aftermath, Command, Dialed, Driver, Errand, Survey};
 use millpond_core::{Config, Context};
 use mysql_async::consts::StatusFlags;
@@ -115,7 +115,7 @@ impl Driver for MySql {
     async fn dial(&self, context: &Context) -> Result<Dialed<Self>, Error> {
         let limit = context.config().connect_timeout;
         let dialed = self.dialer.dial(limit).await?;
-        let mut link = Link::new(dialed.conn, Arc::clone(&self.fuse));
+        let mut link = Link::new(dialed.connection, Arc::clone(&self.fuse));
         let set_up = within(limit, async {
             self.set_up(link.conn()).await.map_err(Error::cast)
         });
@@ -137,7 +137,7 @@ impl Driver for MySql {
     }
 
     fn dial_rounds(&self) -> u32 {
-        self.dialer.rounds() + 1
+        self.dialer.route.rounds() + 1
     }
 
     fn is_closed(connection: &Connection) -> bool {
@@ -225,7 +225,7 @@ impl Driver for MySql {
             return Ok(vec![Activity::Unknown; errands.len()]);
         };
         let dialed = self.dialer.dial_again(&session.endpoint, timeout).await?;
-        let mut link = Link::new(dialed.conn, Fuse::default());
+        let mut link = Link::new(dialed.connection, Fuse::default());
         let activities = identity::visit(link.conn(), errands).await;
         let _ = link.into_conn().disconnect().await;
         Ok(activities?)

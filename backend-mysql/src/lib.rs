@@ -11,7 +11,9 @@ mod request;
 mod setup;
 mod statements;
 
+#[doc(inline)]
 pub use millpond_core::net::Credentials;
+#[doc(inline)]
 pub use millpond_core::sql::{Isolation, TransactionOptions};
 pub use millpond_core::{
     BoxError, BoxFuture, ErrorKind, Health, Holder, Limit, Names, Reset, Settings, Stats,
@@ -23,8 +25,11 @@ pub use self::connect::Target;
 pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 pub use self::request::Done;
 
-/// An error from the pool or from its driver.
+/// An error from the pool or from its driver. [`driver`](millpond_core::Error::driver) gives the latter.
 pub type Error = millpond_core::Error<mysql_async::Error>;
+
+/// A result with the pool's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/mysql.md")]

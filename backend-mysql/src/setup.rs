@@ -60,10 +60,7 @@ impl Report {
         let statements = self.next();
         let flags: [Option<String>; 3] = [self.next(), self.next(), self.next()];
         Survey {
-            limits: ServerLimits {
-                idle,
-                connections: limits.filter(|&limit| limit > 0).min(),
-            },
+            limits: ServerLimits::new(idle, limits.filter(|&limit| limit > 0).min()),
             statements,
             // MariaDB 12 answers with words.
             read_only: flags

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join;
 use millpond_core::classing::Dialect;
+use millpond_core::net::Dial;
 use millpond_core::sql::{Activity, Command, Dialed, Driver, Errand, Fault, Survey};
 use millpond_core::{Config, Context, ErrorKind, ServerLimits};
 use tokio::time::Instant;
@@ -71,10 +72,10 @@ impl Connection {
         let idle = idle_limit.and_then(|limit| humantime::parse_duration(limit).ok());
         let is_direct = matches!(self.path, Path::Direct { .. });
         Survey {
-            limits: ServerLimits {
-                idle: idle.filter(|idle| is_direct && !idle.is_zero()),
-                connections: self.most_connections,
-            },
+            limits: ServerLimits::new(
+                idle.filter(|idle| is_direct && !idle.is_zero()),
+                self.most_connections,
+            ),
             statements: None,
             read_only: read_only == Some("on"),
         }
@@ -97,7 +98,7 @@ impl Driver for Postgres {
     async fn dial(&self, context: &Context) -> Result<Dialed<Self>, Error> {
         let limit = context.config().connect_timeout;
         let dialed = self.dialer.dial(limit).await?;
-        let link = Link::start(dialed.client, dialed.connection, Some(context.clone()));
+        let link = Link::start(dialed.connection, Some(context.clone()));
         let token = link.client.cancel_token();
         let learn = async {
             let began = Instant::now();
@@ -143,7 +144,7 @@ impl Driver for Postgres {
     }
 
     fn dial_rounds(&self) -> u32 {
-        self.dialer.rounds() + 1
+        self.dialer.route.rounds() + 1
     }
 
     fn is_closed(connection: &Connection) -> bool {
@@ -282,7 +283,7 @@ impl Driver for Postgres {
             return Ok(vec![Activity::Unknown; errands.len()]);
         };
         let dialed = self.dialer.dial_again(&session.endpoint, timeout).await?;
-        let link = Link::start(dialed.client, dialed.connection, None);
+        let link = Link::start(dialed.connection, None);
         let own_role = link.client.batch_execute(statements::BEFORE_VISIT);
         let (_, activities) = join(own_role, identity::visit(&link, errands)).await;
         link.close().await;

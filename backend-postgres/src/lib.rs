@@ -10,7 +10,9 @@ mod pooler;
 mod request;
 mod statements;
 
+#[doc(inline)]
 pub use millpond_core::net::Credentials;
+#[doc(inline)]
 pub use millpond_core::sql::{Isolation, TransactionOptions};
 pub use millpond_core::{
     BoxError, BoxFuture, ErrorKind, Health, Holder, Limit, Names, Reset, Settings, Stats,
@@ -21,8 +23,11 @@ pub use tokio_postgres::{self, Row};
 pub use self::connect::{Stream, Target, Transport};
 pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 
-/// An error from the pool or from its driver.
+/// An error from the pool or from its driver. [`driver`](millpond_core::Error::driver) gives the latter.
 pub type Error = millpond_core::Error<tokio_postgres::Error>;
+
+/// A result with the pool's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/postgres.md")]

@@ -53,7 +53,7 @@ impl Drop for Socket {
 
 impl Link {
     /// If the connection dies, every other one of `pool` becomes suspect.
-    pub(crate) fn start(client: Client, connection: Connection, pool: Option<Context>) -> Self {
+    pub(crate) fn start((client, connection): (Client, Connection), pool: Option<Context>) -> Self {
         let signals = Arc::<Signals>::default();
         let socket = Socket(Arc::new(Mutex::new(Some(connection))));
         let task = tokio::spawn(drive(socket.clone(), Arc::clone(&signals), pool));
@@ -157,6 +157,7 @@ async fn drive(socket: Socket, signals: Arc<Signals>, pool: Option<Context>) {
 mod tests {
     use std::time::{Duration, Instant};
 
+    use millpond_core::net::Dial;
     use millpond_testkit::{Kind, PATIENCE, Relay, Server};
 
     use super::Link;
@@ -169,7 +170,7 @@ mod tests {
         let relay = Relay::to(server.addr());
         let (dialer, _) = Dialer::new(server.account().url_via(relay.addr()).into()).unwrap();
         let dialed = dialer.dial(PATIENCE).await.unwrap();
-        let link = Link::start(dialed.client, dialed.connection, None);
+        let link = Link::start(dialed.connection, None);
         link.rows("SELECT 1").await.unwrap();
         assert_eq!(relay.open(), 1);
 

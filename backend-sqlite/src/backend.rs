@@ -42,10 +42,7 @@ impl Handle {
     pub(crate) fn read_blocking<T>(&mut self, read: impl FnOnce(&mut Session) -> T) -> T {
         let mut session = self.slot.session.lock();
         let result = read(&mut session);
-        self.inspection = Some(Inspection {
-            condition: session.condition(),
-            replied_at: None,
-        });
+        self.inspection = Some(Inspection::new(session.condition(), None));
         result
     }
 
@@ -116,10 +113,10 @@ impl Backend for Sqlite {
         handle.inspection.take().unwrap_or_else(|| {
             // A session that is locked is in a batch, which cleans up after itself.
             let session = handle.slot.session.try_lock();
-            Inspection {
-                condition: session.map_or(Condition::Clean, |session| session.condition()),
-                replied_at: Some(Instant::now()),
-            }
+            Inspection::new(
+                session.map_or(Condition::Clean, |session| session.condition()),
+                Some(Instant::now()),
+            )
         })
     }
 

@@ -1,15 +1,11 @@
 //! What the pool needs from a driver.
 
-use std::fmt;
 use std::future::{Future, ready};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 use tokio::time::Instant;
 
-use crate::{BoxError, Config, Error};
+use crate::{BoxError, Context, Error};
 
 pub(crate) const DEFAULT_TRUST_WINDOW: Duration = Duration::from_millis(500);
 
@@ -103,6 +99,7 @@ pub trait Backend: Send + Sync + 'static {
 
 /// What a reset did to the session's setup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Setup {
     /// It is still in place, as after a mere rollback.
     Kept,
@@ -112,6 +109,7 @@ pub enum Setup {
 
 /// A backend's view of a connection that a borrower gives back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Inspection {
     /// What has to happen before the next loan.
     pub condition: Condition,
@@ -119,8 +117,20 @@ pub struct Inspection {
     pub replied_at: Option<Instant>,
 }
 
+impl Inspection {
+    /// A connection in this `condition`, whose server last replied at `replied_at`.
+    #[inline]
+    pub fn new(condition: Condition, replied_at: Option<Instant>) -> Self {
+        Self {
+            condition,
+            replied_at,
+        }
+    }
+}
+
 /// What a returning connection needs before it is lent again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Condition {
     /// Nothing.
     #[default]
@@ -137,6 +147,7 @@ pub enum Condition {
 
 /// What a connection has learned about its server.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ServerLimits {
     /// How long the server lets this session sit idle.
     pub idle: Option<Duration>,
@@ -144,100 +155,9 @@ pub struct ServerLimits {
     pub connections: Option<usize>,
 }
 
-/// A backend's handle on the pool that it serves. It is cheap to clone, and keeps no connection
-/// open.
-#[derive(Clone)]
-pub struct Context(Arc<ContextInner>);
-
-struct ContextInner {
-    config: Config,
-    spare: Arc<Mutex<()>>,
-    errands_end: Arc<Notify>,
-    retries: AtomicU64,
-    pool: Box<dyn Fn(Notice) + Send + Sync>,
-}
-
-pub(crate) enum Notice {
-    SuspectAll,
-    RetireAll,
-}
-
-/// The right to open the pool's one connection beyond `max_size`, until this is dropped.
-#[derive(Debug)]
-#[must_use]
-pub struct Spare {
-    _turn: OwnedMutexGuard<()>,
-}
-
-impl Context {
-    pub(crate) fn new(config: Config, pool: impl Fn(Notice) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(ContextInner {
-            config,
-            spare: Arc::default(),
-            errands_end: Arc::default(),
-            retries: AtomicU64::new(0),
-            pool: Box::new(pool),
-        }))
-    }
-
-    /// The settings that the pool was built with.
-    pub fn config(&self) -> &Config {
-        &self.0.config
-    }
-
-    /// Waits for the spare connection's permit, which serves cancels and inquiries in turn. Hold it
-    /// briefly, and under a deadline.
-    pub async fn spare(&self) -> Spare {
-        Spare {
-            _turn: Arc::clone(&self.0.spare).lock_owned().await,
-        }
-    }
-
-    /// Spawns work for the spare connection, as a task that does not outlive the pool's `close`.
-    #[cfg(feature = "sql")]
-    pub(crate) fn spawn_errand(
-        &self,
-        errand: impl Future + Send + 'static,
-    ) -> tokio::task::JoinHandle<()> {
-        let ended = Arc::clone(&self.0.errands_end).notified_owned();
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                () = ended => {}
-                _ = errand => {}
-            }
-        })
-    }
-
-    pub(crate) fn end_errands(&self) {
-        self.0.errands_end.notify_waiters();
-    }
-
-    /// Puts every connection under a check before its next loan. Call it when a call is overdue or
-    /// abandoned, or when the server closes a connection unasked.
-    pub fn suspect_all(&self) {
-        (self.0.pool)(Notice::SuspectAll);
-    }
-
-    /// Replaces every connection, as when their server has stopped taking writes.
-    pub fn retire_all(&self) {
-        (self.0.pool)(Notice::RetireAll);
-    }
-
-    /// Counts a read or a transaction that is run again, for the statistics.
-    pub fn count_retry(&self) {
-        self.0.retries.fetch_add(1, Ordering::Relaxed);
-    }
-
-    pub(crate) fn retries(&self) -> u64 {
-        self.0.retries.load(Ordering::Relaxed)
-    }
-}
-
-impl fmt::Debug for Context {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context")
-            .field("config", self.config())
-            .finish_non_exhaustive()
+impl ServerLimits {
+    /// The limits on a session's `idle` time and on `connections`, where the server has them.
+    pub fn new(idle: Option<Duration>, connections: Option<usize>) -> Self {
+        Self { idle, connections }
     }
 }

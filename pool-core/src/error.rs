@@ -83,6 +83,7 @@ impl<E> Error<E> {
 
     /// Changes the kind and puts `context` in front of the message. The cause is kept.
     #[must_use]
+    #[doc(hidden)]
     pub fn reframe(self, kind: ErrorKind, context: impl fmt::Display) -> Self {
         let message = match self.inner.message.as_str() {
             "" => context.to_string(),
@@ -92,6 +93,7 @@ impl<E> Error<E> {
     }
 
     /// The same error, as one of another driver.
+    #[doc(hidden)]
     pub fn cast<F>(self) -> Error<F> {
         Error {
             inner: self.inner,
@@ -100,6 +102,7 @@ impl<E> Error<E> {
     }
 
     /// The error for a caught panic of `what`, with the panic's message.
+    #[doc(hidden)]
     pub fn from_panic(what: &str, payload: &(dyn Any + Send)) -> Self {
         let message = payload
             .downcast_ref::<&str>()

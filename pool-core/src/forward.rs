@@ -16,6 +16,7 @@
 ///     millpond_core::pool_methods!(0, Error<std::io::Error>, Lease, Lease);
 /// }
 /// ```
+#[doc(hidden)]
 #[macro_export]
 macro_rules! pool_methods {
     ($($field:tt).+, $error:ty, $lease:ty, $wrap:expr) => {

@@ -1,13 +1,18 @@
 #![doc = include_str!("../README.md")]
 
+// What is hidden serves the project's own backends, which pin this crate's exact version.
 #[cfg(feature = "classing")]
+#[doc(hidden)]
 pub mod classing;
 #[cfg(feature = "net")]
+#[doc(hidden)]
 pub mod net;
 #[cfg(feature = "sql")]
+#[doc(hidden)]
 pub mod sql;
 
 mod backend;
+mod context;
 mod error;
 #[cfg(feature = "metrics")]
 mod export;
@@ -18,11 +23,13 @@ mod settings;
 mod shell;
 pub mod stats;
 
-pub use backend::{Backend, Condition, Context, Inspection, ServerLimits, Setup, Spare};
+pub use backend::{Backend, Condition, Inspection, ServerLimits, Setup};
+pub use context::Context;
 pub use error::{BoxError, Error, ErrorKind};
 pub use fn_backend::FnBackend;
 pub use settings::{Config, Limit, Names, Reset, Settings, Validation};
 pub use shell::acquire::Acquire;
+#[doc(hidden)]
 pub use shell::blocking::{block_on, refuse_async_thread};
 pub use shell::builder::Builder;
 pub use shell::health::Health;

@@ -8,11 +8,8 @@ mod tests;
 mod tls;
 
 use std::fmt;
-use std::time::Duration;
 
-use millpond_core::net::{
-    Credentials, Endpoint, Opener, Provider, Reached, Role, Route, join_errors,
-};
+use millpond_core::net::{Credentials, Dial, Endpoint, Opener, Role, Route, join_errors};
 use millpond_core::{Error, Settings};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder};
@@ -26,19 +23,11 @@ const ROLE_QUERY: &str = "SELECT @@global.read_only, @@global.innodb_read_only";
 
 /// Opens connections to one [`Target`].
 pub(crate) struct Dialer {
-    route: Route,
+    pub(crate) route: Route,
     /// Each attempt adds its address and its TLS.
     opts: Opts,
     tls: Tls,
     session_setup: String,
-}
-
-/// A new connection.
-pub(crate) struct Dialed {
-    pub(crate) conn: Conn,
-    pub(crate) endpoint: Endpoint,
-    /// The dial looked for a writable server, whether or not it found one.
-    pub(crate) seeks_writable: bool,
 }
 
 impl Dialer {
@@ -65,10 +54,6 @@ impl Dialer {
         Ok((dialer, settings))
     }
 
-    pub(crate) fn set_credentials(&mut self, provider: Provider) {
-        self.route.set_credentials(provider);
-    }
-
     /// Changes the driver's options for later dials.
     pub(crate) fn tune(&mut self, change: impl FnOnce(OptsBuilder) -> OptsBuilder) {
         self.opts = change(OptsBuilder::from_opts(self.opts.clone())).into();
@@ -78,27 +63,6 @@ impl Dialer {
     /// reset undoes it.
     pub(crate) fn session_setup(&self) -> &str {
         &self.session_setup
-    }
-
-    /// How many times its timeout a dial may take.
-    pub(crate) fn rounds(&self) -> u32 {
-        self.route.rounds()
-    }
-
-    /// Dials the best host that answers, allowing `timeout` for each.
-    pub(crate) async fn dial(&self, timeout: Duration) -> Result<Dialed, crate::Error> {
-        let reached = self.route.dial(self, timeout).await;
-        reached.map(Dialed::from).map_err(Error::cast)
-    }
-
-    /// Dials the very server that an earlier dial reached.
-    pub(crate) async fn dial_again(
-        &self,
-        endpoint: &Endpoint,
-        timeout: Duration,
-    ) -> Result<Dialed, crate::Error> {
-        let reached = self.route.dial_again(self, endpoint, timeout).await;
-        reached.map(Dialed::from).map_err(Error::cast)
     }
 
     fn opts_for(&self, endpoint: &Endpoint, credentials: Option<&Credentials>) -> OptsBuilder {
@@ -115,6 +79,14 @@ impl Dialer {
                 .resolved_ips(Some([address.ip()])),
             Endpoint::Socket(path) => opts.socket(Some(path.to_string_lossy())),
         }
+    }
+}
+
+impl Dial for Dialer {
+    type Error = mysql_async::Error;
+
+    fn route(&self) -> &Route {
+        &self.route
     }
 }
 
@@ -163,16 +135,6 @@ impl Opener for Dialer {
     async fn close(&self, conn: Conn) {
         // The socket closes either way.
         let _ = conn.disconnect().await;
-    }
-}
-
-impl From<Reached<Conn>> for Dialed {
-    fn from(reached: Reached<Conn>) -> Self {
-        Self {
-            conn: reached.connection,
-            endpoint: reached.endpoint,
-            seeks_writable: reached.seeks_writable,
-        }
     }
 }
 

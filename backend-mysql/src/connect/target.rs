@@ -1,9 +1,8 @@
 //! What the user names as the database, and the hosts and driver options in it.
 
-use std::fmt;
 use std::time::Duration;
 
-use millpond_core::net::{Host, Options, Route, invalid, unwrap_pasted};
+use millpond_core::net::{Host, Options, Route, Source, invalid, unwrap_pasted};
 use millpond_core::{Error, Reset, Settings};
 use mysql_async::{Compression, Opts, OptsBuilder, SslOpts};
 
@@ -11,54 +10,32 @@ const DEFAULT_PORT: u16 = 3306;
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
-/// The database that a pool connects to: a `mysql://` or `mariadb://` URL, or the driver's
-/// [`Opts`].
-///
-/// Mistakes are reported when the pool is built, and the `Debug` form shows no value.
-///
-/// ```
-/// use millpond_mysql::Target;
-///
-/// let target = Target::from("mysql://app@db.example.com/shop")
-///     .option("password", "needs/no%escaping")
-///     .option("ssl-mode", "VERIFY_IDENTITY");
-/// ```
-#[derive(Clone)]
-pub struct Target {
-    source: Source,
-    added: Options,
-}
-
-#[derive(Clone)]
-enum Source {
-    Text(String),
-    Opts(Opts),
+millpond_core::target_type! {
+    /// The database that a pool connects to: a `mysql://` or `mariadb://` URL, or the driver's
+    /// [`Opts`].
+    ///
+    /// Mistakes are reported when the pool is built, and the `Debug` form shows no value.
+    ///
+    /// ```
+    /// use millpond_mysql::Target;
+    ///
+    /// let target = Target::from("mysql://app@db.example.com/shop")
+    ///     .option("password", "needs/no%escaping")
+    ///     .option("ssl-mode", "VERIFY_IDENTITY");
+    /// ```
+    Opts
 }
 
 impl Target {
-    /// Sets one of the options that a URL can hold, in place of the URL's own.
-    #[must_use]
-    pub fn option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.added.push(key, value);
-        self
-    }
-
     /// The options, and the driver's `Opts` that they amend.
     pub(super) fn into_options(self) -> Result<(Options, Option<Opts>), Error> {
         let (mut options, base) = match self.source {
             Source::Text(text) => (parse(&text)?, None),
-            Source::Opts(opts) => (address_of(&opts), Some(opts)),
+            Source::Driver(opts) => (address_of(&opts), Some(*opts)),
         };
         options.refuse_stray_passwords()?;
         options.extend(self.added);
         Ok((options, base))
-    }
-
-    fn new(source: Source) -> Self {
-        Self {
-            source,
-            added: Options::default(),
-        }
     }
 }
 
@@ -190,38 +167,8 @@ pub(super) fn finish(mut options: Options) -> Result<(), Error> {
     options.finish()
 }
 
-impl From<String> for Target {
-    fn from(text: String) -> Self {
-        Self::new(Source::Text(text))
-    }
-}
-
-impl From<&str> for Target {
-    fn from(text: &str) -> Self {
-        text.to_owned().into()
-    }
-}
-
-impl From<&String> for Target {
-    fn from(text: &String) -> Self {
-        text.clone().into()
-    }
-}
-
-impl From<Opts> for Target {
-    fn from(opts: Opts) -> Self {
-        Self::new(Source::Opts(opts))
-    }
-}
-
 impl From<OptsBuilder> for Target {
     fn from(builder: OptsBuilder) -> Self {
         Opts::from(builder).into()
-    }
-}
-
-impl fmt::Debug for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Target").finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use millpond_core::ErrorKind;
+use millpond_conformance::assert_names_option;
 use millpond_core::net::Host;
 use mysql_async::{Opts, OptsBuilder};
 
@@ -165,13 +165,7 @@ fn an_option_that_cannot_be_honoured_is_named() {
         "tcp_keepalive=-1",
     ];
     for option in options {
-        let error = Dialer::parse(format!("mysql://u:hunter2@h/d?{option}").into()).unwrap_err();
-        let (key, message) = (option.split('=').next().unwrap(), error.to_string());
-        assert_eq!(error.kind(), ErrorKind::Config);
-        assert!(
-            message.contains(key) && !message.contains("hunter2"),
-            "{message}"
-        );
+        assert_names_option("mysql", option, |url| Dialer::parse(url.into()));
     }
 }
 

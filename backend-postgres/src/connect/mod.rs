@@ -19,9 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fmt, io};
 
-use millpond_core::net::{
-    Credentials, Endpoint, Opener, Provider, Reached, Role, Route, join_errors, within,
-};
+use millpond_core::net::{Credentials, Dial, Endpoint, Opener, Role, Route, join_errors, within};
 use millpond_core::{Error, ErrorKind, Settings};
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{CancelToken, Client, Config, SimpleQueryMessage};
@@ -41,20 +39,11 @@ const ROLE_QUERY: &str = "SELECT pg_catalog.current_setting('transaction_read_on
 
 /// Opens connections to one [`Target`].
 pub(crate) struct Dialer {
-    route: Route,
+    pub(crate) route: Route,
     login: Login,
     tls: Tls,
     transport: Box<dyn Transport>,
     behind_pooler: Option<bool>,
-}
-
-/// A new connection.
-pub(crate) struct Dialed {
-    pub(crate) client: Client,
-    pub(crate) connection: Connection,
-    pub(crate) endpoint: Endpoint,
-    /// The dial looked for a writable server, whether or not it found one.
-    pub(crate) seeks_writable: bool,
 }
 
 impl Dialer {
@@ -81,10 +70,6 @@ impl Dialer {
         Ok((dialer, settings))
     }
 
-    pub(crate) fn set_credentials(&mut self, provider: Provider) {
-        self.route.set_credentials(provider);
-    }
-
     pub(crate) fn set_transport(&mut self, transport: impl Transport) {
         self.transport = Box::new(transport);
     }
@@ -92,27 +77,6 @@ impl Dialer {
     /// What the URL's `pgbouncer` option says, if it has one.
     pub(crate) fn behind_pooler(&self) -> Option<bool> {
         self.behind_pooler
-    }
-
-    /// How many times its timeout a dial may take.
-    pub(crate) fn rounds(&self) -> u32 {
-        self.route.rounds()
-    }
-
-    /// Dials the best host that answers, allowing `timeout` for each.
-    pub(crate) async fn dial(&self, timeout: Duration) -> Result<Dialed, crate::Error> {
-        let reached = self.route.dial(self, timeout).await;
-        reached.map(Dialed::from).map_err(Error::cast)
-    }
-
-    /// Dials the very server that an earlier dial reached.
-    pub(crate) async fn dial_again(
-        &self,
-        endpoint: &Endpoint,
-        timeout: Duration,
-    ) -> Result<Dialed, crate::Error> {
-        let reached = self.route.dial_again(self, endpoint, timeout).await;
-        reached.map(Dialed::from).map_err(Error::cast)
     }
 
     /// Sends a cancel request, and waits until the server has acted on it.
@@ -177,6 +141,14 @@ impl Dialer {
     }
 }
 
+impl Dial for Dialer {
+    type Error = tokio_postgres::Error;
+
+    fn route(&self) -> &Route {
+        &self.route
+    }
+}
+
 impl Opener for Dialer {
     type Connection = (Client, Connection);
 
@@ -235,18 +207,6 @@ async fn drive(connection: &mut Connection) -> Option<tokio_postgres::Error> {
     loop {
         if let Err(error) = poll_fn(|context| connection.poll_message(context)).await? {
             return Some(error);
-        }
-    }
-}
-
-impl From<Reached<(Client, Connection)>> for Dialed {
-    fn from(reached: Reached<(Client, Connection)>) -> Self {
-        let (client, connection) = reached.connection;
-        Self {
-            client,
-            connection,
-            endpoint: reached.endpoint,
-            seeks_writable: reached.seeks_writable,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use millpond_core::Error;
-use millpond_core::net::{Host, Options, Route, invalid, unwrap_pasted};
+use millpond_core::net::{Host, Options, Route, Source, invalid, unwrap_pasted};
 use tokio_postgres::Config;
 use tokio_postgres::config::{self, TargetSessionAttrs};
 
@@ -16,62 +16,40 @@ const DEFAULT_PORT: u16 = 5432;
 /// Where libpq looks for a server when no host is named: Debian's and Red Hat's build, then others.
 pub(super) const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
-/// The database that a pool connects to: a URL, libpq's `key=value` form, or a
-/// [`tokio_postgres::Config`].
-///
-/// Text is completed from the `PG*` variables, the password file and `~/.postgresql`, as libpq does
-/// it. A `Config` is taken as it is. Mistakes are reported when the pool is built, and the `Debug`
-/// form shows no value.
-///
-/// ```
-/// use millpond_postgres::Target;
-///
-/// let target = Target::from("postgres://app@db.example.com/shop")
-///     .option("password", "needs/no%escaping")
-///     .option("sslmode", "verify-full");
-/// ```
-#[derive(Clone)]
-pub struct Target {
-    source: Source,
-    added: Options,
-}
-
-#[derive(Clone)]
-enum Source {
-    Text(String),
-    Config(Box<Config>),
+millpond_core::target_type! {
+    /// The database that a pool connects to: a URL, libpq's `key=value` form, or a
+    /// [`tokio_postgres::Config`].
+    ///
+    /// Text is completed from the `PG*` variables, the password file and `~/.postgresql`, as libpq does
+    /// it. A `Config` is taken as it is. Mistakes are reported when the pool is built, and the `Debug`
+    /// form shows no value.
+    ///
+    /// ```
+    /// use millpond_postgres::Target;
+    ///
+    /// let target = Target::from("postgres://app@db.example.com/shop")
+    ///     .option("password", "needs/no%escaping")
+    ///     .option("sslmode", "verify-full");
+    /// ```
+    Config
 }
 
 impl Target {
-    /// Sets one of the options that a URL can hold, in place of the URL's own.
-    #[must_use]
-    pub fn option(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.added.push(key, value);
-        self
-    }
-
     pub(super) fn into_options(
         self,
         variable: environment::Lookup<'_>,
     ) -> Result<(Options, DefaultFiles), Error> {
         let mut options = match &self.source {
             Source::Text(text) => parse(text)?,
-            Source::Config(config) => options_of(config)?,
+            Source::Driver(config) => options_of(config)?,
         };
         options.refuse_stray_passwords()?;
         options.extend(self.added);
         let files = match self.source {
             Source::Text(_) => environment::complete(&mut options, variable),
-            Source::Config(_) => DefaultFiles::default(),
+            Source::Driver(_) => DefaultFiles::default(),
         };
         Ok((options, files))
-    }
-
-    fn new(source: Source) -> Self {
-        Self {
-            source,
-            added: Options::default(),
-        }
     }
 }
 
@@ -230,40 +208,4 @@ pub(super) fn finish(mut options: Options) -> Result<(), Error> {
         "workaround",
     ]);
     options.finish()
-}
-
-impl From<String> for Target {
-    fn from(text: String) -> Self {
-        Self::new(Source::Text(text))
-    }
-}
-
-impl From<&str> for Target {
-    fn from(text: &str) -> Self {
-        text.to_owned().into()
-    }
-}
-
-impl From<&String> for Target {
-    fn from(text: &String) -> Self {
-        text.clone().into()
-    }
-}
-
-impl From<Config> for Target {
-    fn from(config: Config) -> Self {
-        Self::new(Source::Config(Box::new(config)))
-    }
-}
-
-impl From<&Config> for Target {
-    fn from(config: &Config) -> Self {
-        config.clone().into()
-    }
-}
-
-impl fmt::Debug for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Target").finish_non_exhaustive()
-    }
 }

@@ -1,12 +1,13 @@
 use std::time::Duration;
 
-use millpond_core::net::{Endpoint, Host};
-use millpond_core::{Error, ErrorKind, Settings};
+use millpond_conformance::assert_names_option;
+use millpond_core::net::{Dial, Endpoint, Host};
+use millpond_core::{Error, Settings};
 use millpond_testkit::{Fault, Kind, PATIENCE, Relay, Server, eventually};
 use tokio_postgres::Config;
 use tokio_postgres::error::SqlState;
 
-use super::{Dialed, Dialer, Target, passfile};
+use super::{Dialer, Target, passfile};
 
 fn build(
     target: impl Into<Target>,
@@ -158,13 +159,7 @@ fn an_option_that_cannot_be_honoured_is_named() {
         "pgbouncer=maybe",
     ];
     for option in options {
-        let error = build(format!("postgres://u:hunter2@h/d?{option}"), &[]).unwrap_err();
-        let (key, message) = (option.split('=').next().unwrap(), error.to_string());
-        assert_eq!(error.kind(), ErrorKind::Config);
-        assert!(
-            message.contains(key) && !message.contains("hunter2"),
-            "{message}"
-        );
+        assert_names_option("postgres", option, |url| build(url, &[]));
     }
 }
 
@@ -203,12 +198,8 @@ async fn a_cancel_returns_only_once_the_server_has_acted() {
     let (account, relay) = (server.new_account().await, Relay::to(server.addr()));
     let url = account.url_via(relay.addr()) + "?sslmode=disable";
     let (dialer, _) = build(url, &[]).unwrap();
-    let Dialed {
-        client,
-        connection,
-        endpoint,
-        ..
-    } = dialer.dial(PATIENCE).await.unwrap();
+    let dialed = dialer.dial(PATIENCE).await.unwrap();
+    let ((client, connection), endpoint) = (dialed.connection, dialed.endpoint);
     tokio::spawn(connection);
     let token = client.cancel_token();
     let sleep = tokio::spawn(async move { client.batch_execute("SELECT pg_sleep(600)").await });

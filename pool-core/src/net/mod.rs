@@ -6,17 +6,21 @@
 mod credentials;
 mod file;
 mod host;
+mod opener;
 mod options;
 mod role;
 mod route;
+mod target;
 mod url;
 
 pub use self::credentials::{Credentials, Provider};
 pub use self::file::{read_file, read_tls_file};
 pub use self::host::{Endpoint, Host, resolve};
+pub use self::opener::{Dial, Opener};
 pub use self::options::{Entry, Options};
 pub use self::role::{Role, Wanted};
-pub use self::route::{Opener, Reached, Route, join_errors, within};
+pub use self::route::{Reached, Route, join_errors, within};
+pub use self::target::Source;
 pub use self::url::unwrap_pasted;
 use crate::{Error, ErrorKind};
 

@@ -2,8 +2,7 @@
 
 use std::future::Future;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use humantime::format_duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Credentials, Endpoint, Host, Provider, Role, Wanted};
+use super::{Credentials, Endpoint, Host, Opener, Provider, Wanted};
 use crate::{Error, ErrorKind};
 
 /// How many addresses of one name a dial tries.
@@ -21,33 +20,6 @@ const MOST_ADDRESSES: usize = 8;
 const HEAD_START_DIVISOR: u32 = 10;
 /// How long a silent host is tried after the others.
 const SHUN_FOR: Duration = Duration::from_secs(60);
-
-/// A driver's part in a dial. Each future may be dropped at its deadline.
-pub trait Opener: Sync {
-    /// An authenticated connection.
-    type Connection: Send;
-
-    /// Looks up a name.
-    fn resolve(&self, name: &str) -> impl Future<Output = io::Result<Vec<IpAddr>>> + Send {
-        super::resolve(name)
-    }
-
-    /// Connects and logs in, with `credentials` in place of the URL's if there are any.
-    fn open(
-        &self,
-        endpoint: &Endpoint,
-        credentials: Option<&Credentials>,
-    ) -> impl Future<Output = Result<Self::Connection, Error>> + Send;
-
-    /// Learns the server's role. It is asked only when there is a choice to make.
-    fn role(
-        &self,
-        connection: &mut Self::Connection,
-    ) -> impl Future<Output = Result<Role, Error>> + Send;
-
-    /// Says goodbye to a server in the wrong role.
-    fn close(&self, connection: Self::Connection) -> impl Future<Output = ()> + Send;
-}
 
 /// The outcome of a dial.
 #[derive(Debug)]

@@ -88,6 +88,7 @@ macro_rules! with_settings {
 ///     millpond_core::settings_methods!(settings);
 /// }
 /// ```
+#[doc(hidden)]
 #[macro_export]
 macro_rules! settings_methods {
     ($($field:tt).+) => {
@@ -131,8 +132,7 @@ macro_rules! define_settings {
         }
 
         impl Settings {
-            /// The name of every setting.
-            pub const KEYS: &[&str] = &[$(stringify!($key)),+];
+            const KEYS: &[&str] = &[$(stringify!($key)),+];
 
             /// Takes every value that `other` sets, and keeps the others.
             pub fn merge(&mut self, other: Self) {
@@ -186,6 +186,7 @@ impl Settings {
 
     /// Fills in the defaults and refuses absurd or contradictory values. `trust_window` is the
     /// backend's default for that setting.
+    #[doc(hidden)]
     pub fn resolve(&self, trust_window: Duration) -> Result<Config, Error> {
         Config::resolve(self, trust_window)
     }

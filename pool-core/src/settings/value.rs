@@ -27,6 +27,7 @@ impl From<Option<Duration>> for Limit {
 
 /// When an idle connection is checked before a loan. A suspect one is checked in every mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Validation {
     /// When its last reply is older than the trust window: `"trust_window"`.
     #[default]
@@ -41,6 +42,7 @@ pub enum Validation {
 
 /// When a returning connection is reset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reset {
     /// When it may hold session state: `"when_needed"`.
     #[default]

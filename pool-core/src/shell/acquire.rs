@@ -68,6 +68,7 @@ impl<'a, B: Backend> Acquire<'a, B> {
 
     /// Records `site` as the lease's call site, for a backend that acquires on its user's behalf.
     #[inline]
+    #[doc(hidden)]
     pub fn at(mut self, site: &'static Location<'static>) -> Self {
         self.site = site;
         self

@@ -29,7 +29,8 @@ impl<B: Backend> Builder<B> {
 
     crate::settings_methods!(settings);
 
-    /// Sets a connection up: after each dial, and again after a reset has wiped it. Its error fails the dial.
+    /// Sets a connection up: after each dial, and again after a reset has wiped it. Its error
+    /// fails the dial.
     pub fn after_connect<F>(self, hook: F) -> Self
     where
         F: for<'a> Fn(&'a mut B::Connection) -> BoxFuture<'a, Result<(), BoxError>>,

@@ -37,8 +37,8 @@ pub(super) fn refusal(
             Error::new(
                 ErrorKind::Runtime,
                 format!(
-                    "pool {name:?} had no connection after {}, because the runtime that it was built \
-                 on is not running; {OWN_RUNTIME}",
+                    "pool {name:?} had no connection after {}, because the runtime that it was \
+                     built on is not running; {OWN_RUNTIME}",
                     Brief(limit)
                 ),
             )

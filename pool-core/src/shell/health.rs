@@ -36,6 +36,7 @@ impl Health {
 
     /// The worse of two, for a backend that is made of several pools.
     #[must_use]
+    #[doc(hidden)]
     pub fn worst(self, other: Self) -> Self {
         match (self, other) {
             (down @ Self::Down(_), _) | (_, down @ Self::Down(_)) => down,

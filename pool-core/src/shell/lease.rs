@@ -12,8 +12,7 @@ use crate::{Backend, Condition, Context, Error, Inspection};
 /// The sole use of one connection. Dropping it gives the connection back, without blocking or
 /// spawning, on any thread.
 ///
-/// A lease that is dropped by a panic closes its connection. The functions that serve backends take
-/// no `self`, so that they hide no method of the connection.
+/// A lease that is dropped by a panic closes its connection.
 #[must_use = "the connection goes straight back if the lease is dropped"]
 pub struct Lease<B: Backend> {
     /// `None` only on the way out.
@@ -50,12 +49,15 @@ impl<B: Backend> Lease<B> {
     }
 
     /// Tells the pool that this connection has died, which makes every other one suspect.
+    ///
+    /// It takes no `self`, so that it hides no method of the connection.
     pub fn report_dead(lease: &Self) {
         let (shared, slot) = (&lease.shared, lease.pooled().slot);
         shared.step_now(|machine| machine.report_dead(slot));
     }
 
     /// Adds the true cause to the error of a dead connection, if its runtime has ended under it.
+    #[doc(hidden)]
     pub fn explain_death<E>(lease: &Self, error: Error<E>) -> Error<E> {
         let (shared, slot) = (&lease.shared, lease.pooled().slot);
         if shared.step(|machine| machine.has_lost_its_runtime(slot)) {
@@ -67,21 +69,9 @@ impl<B: Backend> Lease<B> {
 
     /// The connection together with its pool's backend and context.
     #[inline]
-    pub fn parts(lease: &mut Self) -> (&mut B::Connection, &B, &Context) {
+    pub(crate) fn parts(lease: &mut Self) -> (&mut B::Connection, &B, &Context) {
         let connection = &mut lease.pooled.as_mut().expect(PRESENT).connection;
         (connection, &lease.shared.backend, &lease.shared.context)
-    }
-
-    /// The backend of the lease's pool.
-    #[inline]
-    pub fn backend(lease: &Self) -> &B {
-        &lease.shared.backend
-    }
-
-    /// The context of the lease's pool.
-    #[inline]
-    pub fn context(lease: &Self) -> &Context {
-        &lease.shared.context
     }
 
     #[inline]
@@ -113,10 +103,8 @@ impl<B: Backend> Lease<B> {
 impl<B: Backend> Shared<B> {
     #[inline]
     fn inspect(&self, connection: &mut B::Connection) -> Inspection {
-        catch_unwind(AssertUnwindSafe(|| self.backend.inspect(connection))).unwrap_or(Inspection {
-            condition: Condition::Spent,
-            replied_at: None,
-        })
+        catch_unwind(AssertUnwindSafe(|| self.backend.inspect(connection)))
+            .unwrap_or(Inspection::new(Condition::Spent, None))
     }
 
     #[inline]

@@ -31,7 +31,7 @@ use tokio::time::Instant;
 use self::holders::Backtraces;
 use self::hooks::Hooks;
 use self::lock::Lock;
-use crate::backend::Notice;
+use crate::context::Notice;
 use crate::machine::{Effects, Machine, Policy, RareEffects, SlotId, Time};
 use crate::{Backend, Config, Context, Stats};
 

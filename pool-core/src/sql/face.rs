@@ -7,9 +7,10 @@
 /// expects these names to be in scope:
 ///
 /// - `Error` and `Target`;
-/// - `Dialer`, with `new(Target)` and `set_credentials`, from which and a
+/// - `Dialer`, with `new(Target)` and a `route`, from which and a
 ///   [`Config`](crate::Config) the driver's `new` builds it;
 /// - on the driver's `Connection`: `for_hook`, `for_raw_access` and `into_driver`.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! sql_types {
     (@hook $raw:ty, $(#[$doc:meta])* $name:ident, |$session:ident| $connection:expr) => {
@@ -181,7 +182,7 @@ macro_rules! sql_types {
                 E: Into<$crate::BoxError>,
             {
                 if let Ok(dialer) = &mut self.dialer {
-                    dialer.set_credentials($crate::net::Provider::new(provider));
+                    dialer.route.set_credentials($crate::net::Provider::new(provider));
                 }
                 self
             }

@@ -15,6 +15,7 @@ pub enum Isolation {
 
 impl Isolation {
     /// Its name in SQL.
+    #[doc(hidden)]
     pub fn as_sql(self) -> &'static str {
         match self {
             Self::ReadUncommitted => "READ UNCOMMITTED",

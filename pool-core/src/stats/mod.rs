@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 pub use self::histogram::Histogram;
+#[doc(hidden)]
 pub use self::phase::{Phase, Transitions};
 
 /// A pool at one instant. It prints as a few lines for a person, and serialises with times in
@@ -47,6 +48,7 @@ pub struct Stats {
     pub connect_time: Histogram,
     /// Changes of state since the pool was built.
     #[serde(skip)]
+    #[doc(hidden)]
     pub transitions: Transitions,
 }
 
@@ -220,6 +222,7 @@ impl fmt::Display for Warning {
 
 impl Stats {
     /// Adds another pool's figures, for a backend that is made of several pools.
+    #[doc(hidden)]
     pub fn merge(&mut self, other: &Self) {
         self.min_size += other.min_size;
         self.max_size += other.max_size;

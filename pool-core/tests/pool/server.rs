@@ -170,10 +170,7 @@ impl Backend for Server {
     }
 
     fn inspect(&self, connection: &mut Connection) -> Inspection {
-        Inspection {
-            condition: connection.condition,
-            replied_at: connection.replied_at,
-        }
+        Inspection::new(connection.condition, connection.replied_at)
     }
 }
 

@@ -117,9 +117,8 @@ fn dial_error<E>(failure: Failure<ModelError>) -> Error<E> {
 }
 
 fn survey(said: &Said) -> Survey {
-    let (idle, connections) = (said.wait_timeout, None);
     Survey {
-        limits: ServerLimits { idle, connections },
+        limits: ServerLimits::new(said.wait_timeout, None),
         statements: None,
         read_only: said.read_only,
     }

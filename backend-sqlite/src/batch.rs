@@ -235,6 +235,11 @@ impl<'a> Batch<'a> {
             return Err(error);
         }
         database.contended.store(false, Ordering::Relaxed);
+        let Opened { native, keys, .. } = self.session.opened()?;
+        if keys.have_become_deferred(native.connection()) != Ok(false) {
+            // This write then commits alone, and the next gets a new connection.
+            self.session.mark_dirty();
+        }
         let began = Instant::now();
         self.transaction = Some(Transaction { began, _turn: turn });
         Ok(began)
@@ -273,7 +278,10 @@ impl<'a> Batch<'a> {
         limit: Option<Duration>,
     ) -> Result<(Verdict, Result<(), Spoiled>)> {
         let Opened {
-            native, lock_wait, ..
+            native,
+            lock_wait,
+            keys,
+            ..
         } = self.session.opened()?;
         let terms = Terms {
             actor: Actor::Closure,
@@ -283,23 +291,23 @@ impl<'a> Batch<'a> {
         };
         let (outcome, mut findings) = run_closure(native, terms, |c| write.call.run(c));
         findings.rolled_back |= native.connection().is_autocommit();
-        // Left to the commit, this would fail the neighbours, or be mended by one of them. A write
-        // that left state commits on its own, and may have deferred more keys than are counted.
-        let breaks_keys = !findings.left_state && native.breaks_deferred_keys();
-        let spoils = findings.left_state || findings.rolled_back || findings.overran;
-        if findings.left_state {
-            self.session.mark_dirty();
-        }
+        let left_state = findings.left_state;
+        let spoils = left_state || findings.rolled_back || findings.overran;
         let verdict = match judge(self.database, outcome, findings) {
             Err(error) => Verdict::Failed(Some(error)),
             Ok(Err(())) => Verdict::Failed(None),
             Ok(Ok(())) if write.ticket.is_cancelled() => Verdict::Failed(None),
-            Ok(Ok(())) if breaks_keys => {
-                let code = ffi::SQLITE_CONSTRAINT_FOREIGNKEY;
-                Verdict::Failed(Some(failure(code, "FOREIGN KEY constraint failed").into()))
-            }
-            Ok(Ok(())) => Verdict::Applied,
+            // It commits on its own, so SQLite will check its keys.
+            Ok(Ok(())) if left_state => Verdict::Applied,
+            // Left to the commit, this would fail the neighbours, or be mended by one of them.
+            Ok(Ok(())) => match keys.check(native) {
+                Ok(()) => Verdict::Applied,
+                Err(error) => Verdict::Failed(Some(error.into())),
+            },
         };
+        if left_state {
+            self.session.mark_dirty();
+        }
         Ok((verdict, if spoils { Err(Spoiled) } else { Ok(()) }))
     }
 

@@ -13,6 +13,7 @@ use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags, ffi};
 
 use crate::checkpoint;
 use crate::guard::{Actor, Guard, LOCK_POLL, Terms};
+use crate::keys::Keys;
 use crate::location::{Access, Location};
 use crate::native::{Native, failure};
 use crate::ticket::Ticket;
@@ -59,6 +60,7 @@ pub(crate) struct Opened {
     pub(crate) native: Native,
     pub(crate) lock_wait: Duration,
     pub(crate) read_only: bool,
+    pub(crate) keys: Keys,
     /// The log, if this connection should keep it short.
     pub(crate) log: Option<PathBuf>,
 }
@@ -134,11 +136,16 @@ impl Database {
             }
             Role::Writer => log_to_tend(&connection)?,
         };
+        let keys = match role == Role::Writer && !read_only {
+            true => Keys::prepare(&connection).map_err(explain)?,
+            false => Keys::Unenforced,
+        };
         files.opened = true;
         Ok(Opened {
             native: Native::new(connection, guard)?,
             lock_wait,
             read_only,
+            keys,
             log,
         })
     }
@@ -326,7 +333,10 @@ fn log_to_tend(connection: &Connection) -> rusqlite::Result<Option<PathBuf>> {
     })
 }
 
-fn pragma<T: rusqlite::types::FromSql>(connection: &Connection, name: &str) -> rusqlite::Result<T> {
+pub(crate) fn pragma<T: rusqlite::types::FromSql>(
+    connection: &Connection,
+    name: &str,
+) -> rusqlite::Result<T> {
     connection.pragma_query_value(None, name, |row| row.get(0))
 }
 

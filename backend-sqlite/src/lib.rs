@@ -6,6 +6,8 @@ mod builder;
 mod checkpoint;
 mod database;
 mod guard;
+mod imprint;
+mod keys;
 mod lease;
 mod location;
 mod native;

@@ -15,6 +15,8 @@ use std::time::Duration;
 use rusqlite::{Connection, ffi};
 
 use crate::guard::{Guard, SAVEPOINT};
+use crate::imprint::Imprint;
+use crate::keys;
 
 /// The pool's own statements. They stay out of the statement cache, where a closure could pick them
 /// up without the guard being asked.
@@ -27,7 +29,9 @@ pub(crate) enum Control {
     Savepoint,
     Release,
     RollbackToSavepoint,
-    /// Never run. SQLite expires it when an option, a function or a collation is changed.
+    AddOrphan,
+    RemoveOrphan,
+    /// Never run. SQLite expires it when an option, a function or a collation is replaced.
     Canary,
 }
 
@@ -43,6 +47,8 @@ impl Control {
             Self::Savepoint => format!("SAVEPOINT {SAVEPOINT}"),
             Self::Release => format!("RELEASE {SAVEPOINT}"),
             Self::RollbackToSavepoint => format!("ROLLBACK TO {SAVEPOINT}"),
+            Self::AddOrphan => keys::ADD_ORPHAN.into(),
+            Self::RemoveOrphan => keys::REMOVE_ORPHAN.into(),
         }
     }
 }
@@ -54,6 +60,7 @@ pub(crate) struct Native {
     guard: Arc<Guard>,
     /// Whether the busy handler and the rollback hook point to the guard.
     wired: bool,
+    imprint: Option<Imprint>,
 }
 
 // SAFETY: the statements belong to the connection, move with it, and are used only through `self`,
@@ -67,9 +74,11 @@ impl Native {
             statements: [None; Control::COUNT],
             guard,
             wired: false,
+            imprint: None,
         };
         native.statement(Control::Canary)?;
         native.wire();
+        native.imprint = Some(Imprint::of(&native.connection)?);
         Ok(native)
     }
 
@@ -120,13 +129,14 @@ impl Native {
         self.wire();
     }
 
-    /// Whether it was changed in a way that no statement shows, as by `set_db_config`.
+    /// Whether it was changed in a way that no statement shows, as by adding a function.
     #[inline]
-    pub(crate) fn was_reconfigured(&self) -> bool {
+    pub(crate) fn was_reconfigured(&mut self) -> bool {
         let canary = self.statements[Control::Canary as usize];
         // SAFETY: the statement is live.
         canary.is_none_or(|canary| unsafe { ffi::sqlite3_expired(canary.as_ptr()) } != 0)
             || !self.guard.is_intact()
+            || !(self.imprint.as_mut()).is_some_and(|imprint| imprint.matches(&self.connection))
     }
 
     /// Whether a transaction is open, or a leaked statement holds a lock.
@@ -137,8 +147,8 @@ impl Native {
         state != ffi::SQLITE_TXN_NONE || !self.connection.is_autocommit()
     }
 
-    /// Whether a commit now would fail on a deferred foreign key.
-    pub(crate) fn breaks_deferred_keys(&self) -> bool {
+    /// Whether the count of deferred foreign key violations is above zero.
+    pub(crate) fn counts_violations(&self) -> bool {
         let (mut broken, mut peak) = (0, 0);
         let counter = ffi::SQLITE_DBSTATUS_DEFERRED_FKS;
         // SAFETY: the handle is open, and both pointers are to live integers.

@@ -226,7 +226,7 @@ impl Session {
     }
 
     fn note_leftovers(&mut self) {
-        if let Some(Opened { native, .. }) = &self.opened {
+        if let Some(Opened { native, .. }) = &mut self.opened {
             self.dirty |= native.is_engaged() || native.was_reconfigured();
         }
     }

@@ -26,8 +26,7 @@ async fn between_neighbours<T: Send + 'static>(db: &Db, middle: impl Closure<T>)
 }
 
 /// The sizes of the batches that `count` queued writes fall into, each of which also does `work`.
-async fn batch_sizes(count: usize, work: fn()) -> Vec<usize> {
-    let db = Db::new().await;
+async fn batch_sizes(db: Db, count: usize, work: fn()) -> Vec<usize> {
     let outsider = Arc::new(Mutex::new(db.outsider()));
     let write = move |tx: &Connection| {
         work();
@@ -54,13 +53,18 @@ async fn batch_sizes(count: usize, work: fn()) -> Vec<usize> {
 
 #[tokio::test]
 async fn queued_writes_share_commits() {
-    let sizes = batch_sizes(500, || ()).await;
-    assert!(sizes.len() < 100, "{sizes:?}");
+    for key in ["", "DEFERRABLE INITIALLY DEFERRED"] {
+        let db = Db::new().await;
+        let child = format!("CREATE TABLE child (n REFERENCES t (n) {key})");
+        db.outsider().execute_batch(&child).unwrap();
+        let sizes = batch_sizes(db, 500, || ()).await;
+        assert!(sizes.len() < 100, "{sizes:?}");
+    }
 }
 
 #[tokio::test]
 async fn a_batch_is_bounded_in_time() {
-    let sizes = batch_sizes(20, || {
+    let sizes = batch_sizes(Db::new().await, 20, || {
         std::thread::sleep(std::time::Duration::from_millis(4))
     })
     .await;
@@ -154,6 +158,53 @@ async fn a_neighbour_neither_mends_nor_suffers_a_deferred_foreign_key() {
     let in_time = sql("INSERT INTO child VALUES (4); INSERT INTO t VALUES (4)");
     db.write(in_time).await.unwrap();
     assert_eq!(db.stored(), [1, 3, 4]);
+}
+
+#[tokio::test]
+async fn adopting_old_orphans_hides_no_neighbours_violation() {
+    const ORPHANS: &str = "CREATE TABLE {}.parent (n UNIQUE);
+        CREATE TABLE {}.child (n REFERENCES parent (n) deferrable initially deferred);
+        INSERT INTO child VALUES (7)";
+    for (in_memory, schema) in [(false, "main"), (false, "other"), (true, "main")] {
+        let folder = tempfile::TempDir::new().unwrap();
+        let [file, other] = ["a.db", "b.db"].map(|name| folder.path().join(name));
+        let mut builder = Pool::builder(if in_memory { ":memory:".into() } else { file });
+        if schema == "other" {
+            let other = other.to_str().unwrap().to_owned();
+            builder = builder.setup(move |c| c.execute("ATTACH ? AS other", [&other]).map(drop));
+        }
+        let db = builder.open().await.unwrap();
+        let orphans = format!(
+            "PRAGMA foreign_keys = OFF; {}",
+            ORPHANS.replace("{}", schema)
+        );
+        if schema == "other" {
+            // The writer is open already, and has to notice the new key.
+            let orphans = orphans.replace("other.", "");
+            Connection::open(other)
+                .unwrap()
+                .execute_batch(&orphans)
+                .unwrap();
+        } else {
+            let mut lease = db.acquire().await.unwrap();
+            lease.run(move |c| c.execute_batch(&orphans)).await.unwrap();
+        }
+        // SQLite counts one violation and then two adoptions, so it refuses this on its own too.
+        let adopts = sql("INSERT INTO child VALUES (7); INSERT INTO parent VALUES (7)");
+        let writes = [
+            sql("SELECT 1"),
+            adopts,
+            sql("INSERT INTO child VALUES (8)"),
+            sql("INSERT INTO child VALUES (9); INSERT INTO parent VALUES (9)"),
+        ];
+        let writes = writes.map(|write| db.write(write));
+        let [first, adopts, violates, good] = together(&db, || writes.map(start)).await;
+        fails(violates.await, ErrorKind::Database, "FOREIGN KEY");
+        fails(adopts.await, ErrorKind::Database, "FOREIGN KEY");
+        first.await.and(good.await).unwrap();
+        let children = db.read(value::<String>("SELECT group_concat(n) FROM child"));
+        assert_eq!(children.await.unwrap(), "7,9");
+    }
 }
 
 #[tokio::test]

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use millpond_sqlite::ErrorKind;
 use millpond_sqlite::rusqlite::config::DbConfig;
+use millpond_sqlite::rusqlite::functions::FunctionFlags;
+use millpond_sqlite::rusqlite::limits::Limit;
 use millpond_sqlite::rusqlite::{self, Connection};
 
 use crate::support::*;
@@ -71,6 +73,75 @@ async fn session_state_ends_with_its_closure_or_lease() {
     }
 }
 
+/// Counts the calls of the callbacks in `ADDITIONS`.
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+
+fn was_called(connection: &Connection, statement: &str) -> bool {
+    let before = CALLS.load(Ordering::Relaxed);
+    let _ = connection.execute_batch(statement);
+    CALLS.load(Ordering::Relaxed) > before
+}
+
+type Shows = fn(&Connection) -> bool;
+
+/// What is added without a statement, and how it shows.
+const ADDITIONS: [(Mess, Shows); 8] = [
+    (
+        |c| c.create_scalar_function("one", 0, FunctionFlags::default(), |_| Ok(1)),
+        |c| c.prepare("SELECT one()").is_ok(),
+    ),
+    (
+        |c| c.create_scalar_function("abs", 1, FunctionFlags::default(), |_| Ok(7)),
+        |c| value("SELECT abs(1)")(c) == Ok(7),
+    ),
+    (
+        |c| c.create_scalar_function("abs", -1, FunctionFlags::default(), |_| Ok(7)),
+        |c| value("SELECT abs(1)")(c) == Ok(7),
+    ),
+    (
+        |c| c.create_collation("backwards", |a, b| b.cmp(a)),
+        |c| c.prepare("SELECT 'a' < 'b' COLLATE backwards").is_ok(),
+    ),
+    (
+        |c| c.collation_needed(|_, _| Ok(_ = CALLS.fetch_add(1, Ordering::Relaxed))),
+        |c| was_called(c, "SELECT 'a' < 'b' COLLATE unknown"),
+    ),
+    (
+        |c| rusqlite::vtab::series::load_module(c),
+        |c| c.prepare("SELECT * FROM generate_series(1, 2)").is_ok(),
+    ),
+    (
+        |c| c.set_limit(Limit::SQLITE_LIMIT_COLUMN, 5).map(drop),
+        |c| c.prepare("SELECT 1, 2, 3, 4, 5, 6").is_err(),
+    ),
+    (
+        |c| c.set_limit(Limit::SQLITE_LIMIT_WORKER_THREADS, 2).map(drop),
+        |c| c.limit(Limit::SQLITE_LIMIT_WORKER_THREADS) == Ok(2),
+    ),
+];
+
+#[tokio::test]
+async fn what_a_closure_adds_without_a_statement_ends_with_it() {
+    let db = Db::with(|builder| builder.max_size(1)).await;
+    for (n, (add, shows)) in ADDITIONS.into_iter().enumerate() {
+        let look = move |c: &Connection| Ok(shows(c));
+        assert!(db.read(move |c| add(c).and(look(c))).await.unwrap(), "{n}");
+        assert!(!db.read(look).await.unwrap(), "{n}");
+        db.read(add).await.unwrap();
+        assert!(!db.read(look).await.unwrap(), "{n}");
+        let queue = || {
+            (
+                start(db.write(look)),
+                start(db.write(add)),
+                start(db.write(look)),
+            )
+        };
+        let (before, added, after) = together(&db, queue).await;
+        added.await.unwrap();
+        assert!(!before.await.unwrap() && !after.await.unwrap(), "{n}");
+    }
+}
+
 #[tokio::test]
 async fn ordinary_work_costs_no_reset() {
     let opened = Arc::new(AtomicUsize::new(0));
@@ -82,7 +153,9 @@ async fn ordinary_work_costs_no_reset() {
         })
     })
     .await;
-    let search = "CREATE VIRTUAL TABLE words USING fts5(w); INSERT INTO words VALUES ('pond')";
+    let search = "CREATE VIRTUAL TABLE words USING fts5(w); INSERT INTO words VALUES ('pond');
+        CREATE VIRTUAL TABLE old_words USING fts4(w);
+        CREATE VIRTUAL TABLE places USING rtree(id, west, east)";
     db.outsider().execute_batch(search).unwrap();
     // A connection that meets a new schema is replaced, once.
     db.read(sql("SELECT * FROM words")).await.unwrap();
@@ -92,7 +165,11 @@ async fn ordinary_work_costs_no_reset() {
     for statement in [
         "SELECT * FROM words('pond')",
         "PRAGMA table_info(t); PRAGMA foreign_keys",
-        "SELECT * FROM json_each('[1]')",
+        "SELECT * FROM json_each('[1]'), json_tree('[1]'), jsonb_each('[1]')",
+        "SELECT * FROM pragma_table_info('t')",
+        "SELECT * FROM dbstat",
+        "SELECT * FROM old_words, places",
+        "PRAGMA integrity_check; PRAGMA foreign_key_check",
         "SAVEPOINT mine; SELECT * FROM t ORDER BY -n; RELEASE mine",
     ] {
         db.read(sql(statement)).await.unwrap();

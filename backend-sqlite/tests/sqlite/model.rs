@@ -24,7 +24,9 @@ const SCHEMA: &str = "
         SELECT CASE new.n WHEN 0 THEN raise(ROLLBACK, 'zero') WHEN 1 THEN raise(ABORT, 'one')
             WHEN 2 THEN raise(FAIL, 'two') WHEN 3 THEN raise(IGNORE) END;
     END;
-    CREATE TABLE stored (write INTEGER PRIMARY KEY);";
+    CREATE TABLE stored (write INTEGER PRIMARY KEY);
+    PRAGMA foreign_keys = OFF;
+    INSERT INTO late VALUES (10, 1), (11, 2), (12, 2), (13, 3), (14, 4), (15, 5);";
 const TABLES: [&str; 6] = ["parent", "parent", "child", "bound", "late", "touchy"];
 const CONFLICTS: [&str; 6] = [
     "",
@@ -82,13 +84,15 @@ fn random_statement(random: &mut Rng) -> String {
         1 => "'text'".into(),
         n => (n % 10).to_string(),
     });
-    match random.u8(..12) {
+    match random.u8(..14) {
         0..4 => format!("INSERT {or} INTO {table} VALUES ({a}, {b})"),
         4 => format!("INSERT {or} INTO {table} VALUES ({a}, {b}), ({c}, {d})"),
         5 => format!("INSERT INTO {table} VALUES ({a}, {b}) ON CONFLICT DO UPDATE SET n = {c}"),
         6 => format!("UPDATE {or} {table} SET n = n + 1 WHERE id > {a}"),
         7 => format!("UPDATE {or} {table} SET id = {a} WHERE id = {b}"),
         8..10 => format!("DELETE FROM {table} WHERE id IN ({a}, {b})"),
+        10 => format!("INSERT INTO late (n) VALUES ({a})"),
+        11 => format!("INSERT INTO parent VALUES ({a}, {a})"),
         _ => pick(random, &ODD_STATEMENTS).into(),
     }
 }

@@ -1,6 +1,7 @@
 //! SQLite as the core sees it. Whatever blocks is sent to a worker.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use millpond_core::{Backend, Condition, Context, Inspection, Setup};
@@ -34,6 +35,8 @@ pub(crate) struct Slot {
     /// the batch is committed, so the next borrower waits here for that.
     pub(crate) session: Mutex<Session>,
     pub(crate) inbox: Mutex<Inbox>,
+    /// A read holds the lease, and waits for a thread.
+    pub(crate) read_is_queued: AtomicBool,
 }
 
 impl Handle {
@@ -75,6 +78,7 @@ impl Backend for Sqlite {
             let slot = Arc::new(Slot {
                 session: Mutex::new(Session::open(Arc::clone(&database), role)?),
                 inbox: Mutex::default(),
+                read_is_queued: AtomicBool::new(false),
                 database,
             });
             Ok(Handle {

@@ -32,7 +32,6 @@ const LONGEST_DELAY: Duration = Duration::from_millis(250);
 pub(crate) struct Write {
     call: Box<dyn Call>,
     ticket: Arc<Ticket>,
-    submitted: Instant,
 }
 
 trait Call: Send {
@@ -86,7 +85,6 @@ impl Write {
         Self {
             call: Box::new(call),
             ticket,
-            submitted: Instant::now(),
         }
     }
 
@@ -215,7 +213,7 @@ impl<'a> Batch<'a> {
         }
         // Time in the queue counts, or each write behind a stuck lock would wait in full again.
         let allowed = database.config.acquire_timeout.max(opened.lock_wait);
-        let wait = (opened.lock_wait).min(allowed.saturating_sub(write.submitted.elapsed()));
+        let wait = (opened.lock_wait).min(allowed.saturating_sub(write.ticket.issued.elapsed()));
         let turn = database.turn(wait, Some(&write.ticket), |turns, wait| {
             turns.try_write_for(wait)
         })?;

@@ -15,7 +15,7 @@ use crate::checkpoint;
 use crate::guard::{Actor, Guard, LOCK_POLL, Terms};
 use crate::keys::Keys;
 use crate::location::{Access, Location};
-use crate::native::{Native, failure};
+use crate::native::{Control, Native, failure};
 use crate::ticket::Ticket;
 use crate::workers::Workers;
 use crate::{Error, ErrorKind, Result};
@@ -63,6 +63,18 @@ pub(crate) struct Opened {
     pub(crate) keys: Keys,
     /// The log, if this connection should keep it short.
     pub(crate) log: Option<PathBuf>,
+    pub(crate) has_log: bool,
+    /// When the read transaction began, if it is open and may be shared.
+    pub(crate) snapshot: Option<Instant>,
+}
+
+impl Opened {
+    /// Returns whether that has freed every lock.
+    #[inline]
+    pub(crate) fn end_read(&mut self) -> bool {
+        self.snapshot = None;
+        self.native.run(Control::Commit).is_ok() && !self.native.is_engaged()
+    }
 }
 
 impl Database {
@@ -129,12 +141,14 @@ impl Database {
         // Shows up a file that is no database, and spares the first caller the schema.
         let schema = connection.execute_batch("SELECT 1 FROM sqlite_schema");
         schema.map_err(explain)?;
+        let has_log = pragma::<String>(&connection, "journal_mode")? == "wal";
         let log = match role {
             Role::Reader => {
                 connection.pragma_update(None, "query_only", true)?;
                 None
             }
-            Role::Writer => log_to_tend(&connection)?,
+            Role::Writer if has_log => log_to_tend(&connection)?,
+            Role::Writer => None,
         };
         let keys = match role == Role::Writer && !read_only {
             true => Keys::prepare(&connection).map_err(explain)?,
@@ -147,6 +161,8 @@ impl Database {
             read_only,
             keys,
             log,
+            has_log,
+            snapshot: None,
         })
     }
 
@@ -321,9 +337,7 @@ impl fmt::Display for Database {
 
 /// A user who turns automatic checkpoints off, as a replicator needs, turns off the pool's too.
 fn log_to_tend(connection: &Connection) -> rusqlite::Result<Option<PathBuf>> {
-    let tended = pragma::<String>(connection, "journal_mode")? == "wal"
-        && pragma::<i64>(connection, "wal_autocheckpoint")? > 0;
-    if !tended {
+    if pragma::<i64>(connection, "wal_autocheckpoint")? <= 0 {
         return Ok(None);
     }
     // SQLite has followed any symbolic link, and the log lies beside its target.

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -10,6 +11,7 @@ use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::{Connection, InterruptHandle, ffi};
 
 use crate::ticket::Ticket;
+use crate::workers;
 
 /// The savepoint around each write that shares a commit.
 pub(crate) const SAVEPOINT: &str = "millpond_write";
@@ -76,6 +78,8 @@ pub(crate) struct Findings {
     pub(crate) left_state: bool,
     /// It was stopped at its deadline.
     pub(crate) overran: bool,
+    /// Its caller gave up, and may have interrupted the connection.
+    pub(crate) cancelled: bool,
     /// It gave up waiting for a lock.
     pub(crate) locked_out: bool,
     /// SQLite rolled the transaction back.
@@ -102,6 +106,7 @@ pub(crate) struct Guard {
     interrupt: Arc<InterruptHandle>,
     /// Each hook holds a clone, so a falling count shows that one was replaced.
     hooks: Arc<()>,
+    seen_savepoint: AtomicBool,
 }
 
 impl Guard {
@@ -115,6 +120,7 @@ impl Guard {
             watch: Mutex::default(),
             interrupt: Arc::new(connection.get_interrupt_handle()),
             hooks: Arc::default(),
+            seen_savepoint: AtomicBool::new(false),
         });
         let share = || Hook {
             guard: Arc::clone(&guard),
@@ -122,6 +128,9 @@ impl Guard {
         };
         let hook = share();
         connection.authorizer(Some(move |context: AuthContext<'_>| {
+            if let AuthAction::Savepoint { .. } = context.action {
+                hook.guard.seen_savepoint.store(true, Ordering::Relaxed);
+            }
             hook.watch(|watch| match in_memory && attaches_file(context.action) {
                 true => watch.refuse_file(),
                 false => watch.authorize(context),
@@ -129,9 +138,11 @@ impl Guard {
         }))?;
         let hook = share();
         connection.commit_hook(Some(move || hook.watch(Watch::vetoes_commit)))?;
-
         let hook = share();
-        let must_stop = move || hook.watch(Watch::must_stop);
+        let must_stop = move || {
+            workers::give_way();
+            hook.watch(Watch::must_stop)
+        };
         connection.progress_handler(INSTRUCTIONS_PER_POLL, Some(must_stop))?;
         Ok(guard)
     }
@@ -145,6 +156,12 @@ impl Guard {
     #[inline]
     pub(crate) fn is_intact(&self) -> bool {
         Arc::strong_count(&self.hooks) == 1 + Self::HOOKS
+    }
+
+    /// Whether a savepoint was ever prepared. From the statement cache, it would run unseen.
+    #[inline]
+    pub(crate) fn has_seen_savepoint(&self) -> bool {
+        self.seen_savepoint.load(Ordering::Relaxed)
     }
 
     /// Runs `work` on these terms, and catches its panic.
@@ -161,9 +178,10 @@ impl Guard {
             ..Watch::default()
         };
         let outcome = catch_unwind(AssertUnwindSafe(work));
-        let watch = mem::take(&mut *self.watch.lock());
+        let mut watch = mem::take(&mut *self.watch.lock());
         if let Some(ticket) = watch.terms.ticket {
             ticket.set_running_on(None);
+            watch.findings.cancelled = ticket.is_cancelled();
         }
         (outcome, watch.findings)
     }

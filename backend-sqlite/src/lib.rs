@@ -12,6 +12,7 @@ mod lease;
 mod location;
 mod native;
 mod pool;
+mod reader;
 mod relay;
 mod session;
 mod ticket;

@@ -18,7 +18,7 @@ use crate::batch::Write;
 use crate::database::Database;
 use crate::relay::when_lent;
 use crate::ticket::CancelOnDrop;
-use crate::{Builder, Error, ErrorKind, Lease, Result, writer};
+use crate::{Builder, Error, ErrorKind, Lease, Result, reader, writer};
 
 /// One writer and several readers on one SQLite database. A clone is another handle on the same
 /// pool.
@@ -49,8 +49,9 @@ impl Pool {
         Self { writer, readers }
     }
 
-    /// Runs `closure` once on a reader, where it sees one snapshot and cannot write. Dropping the
-    /// future interrupts it.
+    /// Runs `closure` once on a reader, where it sees one snapshot and cannot write. The
+    /// snapshot holds every commit from before the future was first polled. Dropping the future
+    /// interrupts the closure.
     #[track_caller]
     pub fn read<T, F>(&self, closure: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
     where
@@ -75,18 +76,9 @@ impl Pool {
         async move {
             let caller = CancelOnDrop::default();
             let (ticket, (reply, answer)) = (caller.ticket(), oneshot::channel());
-            let _queued = when_lent(readers, site, move |lease| {
-                let lease = match lease {
-                    Ok(lease) => lease,
-                    Err(error) => return drop(reply.send(Err(error.into()))),
-                };
-                Arc::clone(&lease.slot.database).readers.push(move || {
-                    if !ticket.is_cancelled() {
-                        let result = lease.slot.session.lock().read(Some(ticket), closure);
-                        drop(lease);
-                        let _ = reply.send(result);
-                    }
-                });
+            let _queued = when_lent(readers, site, move |lease| match lease {
+                Ok(lease) => reader::submit(lease, ticket, closure, reply),
+                Err(error) => drop(reply.send(Err(error.into()))),
             });
             answered(answer).await
         }
@@ -112,7 +104,7 @@ impl Pool {
             // The core refuses an async thread too, but under its own method's name.
             refuse_async_thread("read_blocking").map_or_else(millpond_core::Error::cast, |()| error)
         })?;
-        lease.read_blocking(|session| session.read(None, closure))
+        lease.read_blocking(|session| reader::read(session, None, closure))
     }
 
     /// Runs `closure` in a transaction on the writer. `Ok` means that its work is on disk. An error

@@ -84,38 +84,25 @@ impl Session {
     }
 
     pub(crate) fn check(&mut self) -> Result<()> {
+        self.end_snapshot();
         self.make_clean()?;
         self.database.check_file()
     }
 
-    /// Runs `closure` on one snapshot.
-    pub(crate) fn read<T, E: From<Error>>(
-        &mut self,
-        ticket: Option<Arc<Ticket>>,
-        closure: impl FnOnce(&Connection) -> Result<T, E>,
-    ) -> Result<T, E> {
-        self.make_clean()?;
-        let Some(Opened {
-            native, lock_wait, ..
-        }) = &mut self.opened
-        else {
-            return Err(closed().into());
-        };
-        let database = &*self.database;
-        let _turn = database.turn(*lock_wait, ticket.as_deref(), |turns, wait| {
-            turns.try_read_for(wait)
-        })?;
-        native.run(Control::BeginRead).map_err(Error::from)?;
-        let terms = Terms {
-            actor: Actor::Closure,
-            ticket,
-            deadline: database.config.call_timeout.map(|t| Instant::now() + t),
-            lock_wait: *lock_wait,
-        };
-        let (outcome, findings) = run_closure(native, terms, closure);
-        let ended = native.run(Control::Commit).is_ok() && !native.is_engaged();
-        self.dirty |= findings.left_state || !ended;
-        judge(database, outcome, findings)?
+    /// When the snapshot began that the last read left for the next.
+    #[inline]
+    pub(crate) fn snapshot(&self) -> Option<Instant> {
+        self.opened.as_ref()?.snapshot
+    }
+
+    pub(crate) fn end_snapshot(&mut self) {
+        if let Some(opened) = &mut self.opened
+            && opened.snapshot.is_some()
+            && !opened.end_read()
+        {
+            // The core has the connection back already, and might leave its lock held for long.
+            self.close();
+        }
     }
 
     /// Runs one closure of a lease, with no transaction of the pool's around it.
@@ -169,6 +156,11 @@ impl Session {
 
     pub(crate) fn opened(&mut self) -> Result<&mut Opened> {
         self.opened.as_mut().ok_or_else(closed)
+    }
+
+    #[inline]
+    pub(crate) fn parts(&mut self) -> Result<(&Database, &mut Opened)> {
+        Ok((&self.database, self.opened.as_mut().ok_or_else(closed)?))
     }
 
     /// Runs one of the pool's statements that may have to wait for a lock.

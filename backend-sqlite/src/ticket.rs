@@ -2,17 +2,29 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use rusqlite::InterruptHandle;
 
 /// Shared by one call's future and the thread that works for it.
-#[derive(Default)]
 pub(crate) struct Ticket {
+    /// When the call was made.
+    pub(crate) issued: Instant,
     cancelled: AtomicBool,
     /// Set only while this call's closure runs. Interrupting under the lock keeps a late cancel
     /// from hitting the next closure.
     running_on: Mutex<Option<Arc<InterruptHandle>>>,
+}
+
+impl Default for Ticket {
+    fn default() -> Self {
+        Self {
+            issued: Instant::now(),
+            cancelled: AtomicBool::new(false),
+            running_on: Mutex::default(),
+        }
+    }
 }
 
 impl Ticket {

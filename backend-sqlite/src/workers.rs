@@ -4,6 +4,7 @@
 //! sleep. One more stands by, and steps in when the queue stops moving behind slow jobs. Every job
 //! belongs to a connection, so the pool's size bounds the queue and the threads.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,6 +23,18 @@ const TINY: Duration = Duration::from_micros(20);
 const SPIN: Duration = Duration::from_micros(50);
 /// How long a thread sleeps before it ends.
 const LINGER: Duration = Duration::from_secs(10);
+
+/// A job that has run this long gives way to quicker ones.
+const SLOW: Duration = Duration::from_millis(1);
+/// How long it runs between two offers of its core.
+const TURN: Duration = Duration::from_micros(50);
+/// How long after a quick job others are expected: a few of the scheduler's time slices.
+const LATELY: Duration = Duration::from_millis(20);
+
+thread_local! {
+    /// On a queueing thread, its workers, and when its job next gives way.
+    static CURRENT: RefCell<Option<(Arc<Shared>, Instant)>> = const { RefCell::new(None) };
+}
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -44,6 +57,7 @@ struct State {
     started: u64,
     /// A moving average of how long a job takes.
     typical: Duration,
+    last_quick_job: Option<Instant>,
     running: usize,
     /// Running jobs that began in this epoch. Older ones are slow, and do not count to the width.
     quick: usize,
@@ -147,6 +161,7 @@ impl Shared {
     }
 
     fn work(self: &Arc<Self>) {
+        CURRENT.set(self.queues.then(|| (Arc::clone(self), Instant::now())));
         let mut state = self.state.lock();
         state.searching -= 1;
         let mut may_spin = false;
@@ -159,11 +174,16 @@ impl Shared {
                 let epoch = state.epoch;
                 self.unlock_and_summon(state);
                 let began = Instant::now();
+                CURRENT
+                    .with_borrow_mut(|current| current.iter_mut().for_each(|c| c.1 = began + SLOW));
                 run(job);
-                // Capped, because a tiny job that lost its core looks long.
-                let took = began.elapsed().min(2 * TINY);
+                let took = began.elapsed();
                 state = self.state.lock();
-                state.typical = (31 * state.typical + took) / 32;
+                if took < SLOW {
+                    state.last_quick_job = Some(began);
+                }
+                // Capped, because a tiny job that lost its core looks long.
+                state.typical = (31 * state.typical + took.min(2 * TINY)) / 32;
                 state.running -= 1;
                 state.quick -= usize::from(state.epoch == epoch);
                 // One core is left for the caller whose next job this thread would wait for.
@@ -216,6 +236,25 @@ impl Shared {
         state.searching -= 1;
         true
     }
+}
+
+/// Called often by a running job. A slow one offers its core while quick ones are about, which would
+/// otherwise wait out its time slice, and their callers too.
+pub(crate) fn give_way() {
+    CURRENT.with_borrow_mut(|current| {
+        let Some((shared, due)) = current else { return };
+        let now = Instant::now();
+        if now < *due {
+            return;
+        }
+        let last_quick_job = shared.state.lock().last_quick_job;
+        if last_quick_job.is_some_and(|began| now < began + LATELY) {
+            thread::yield_now();
+        }
+        // The core may have gone to anything, for long, so the job keeps a fifth of its time.
+        let away = now.elapsed();
+        *due = now + away + TURN.max(away / 4);
+    });
 }
 
 /// Jobs catch their closure's panic, but a destructor of the user's may panic as well.

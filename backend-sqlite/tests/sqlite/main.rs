@@ -10,4 +10,5 @@ mod observing;
 mod opening;
 mod processes;
 mod reading;
+mod snapshots;
 mod support;

@@ -1,0 +1,148 @@
+//! Reads that queued together share a snapshot, and nothing else.
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
+use millpond_sqlite::rusqlite::{self, Connection};
+use millpond_sqlite::{ErrorKind, Pool};
+use parking_lot::Mutex;
+
+use crate::support::*;
+
+const COUNT: &str = "SELECT count(*) FROM t";
+/// On a busy machine a snapshot may grow too old to be passed on, which would hide a fault.
+const TRIES: i64 = 10;
+
+async fn one_reader() -> Db {
+    Db::with(|builder| builder.max_size(1)).await
+}
+
+/// Queues reads behind one that has the only reader.
+async fn in_line<T>(db: &Db, queue: impl FnOnce() -> T) -> T {
+    let pause = Pause::default();
+    let first = start(db.read(pause.after(rows)));
+    pause.reached.raised().await;
+    let queued = queue();
+    pause.resume.raise();
+    first.await.unwrap();
+    queued
+}
+
+/// Counts the rows, and then has an outsider commit one more.
+fn count_and_add(db: &Db) -> impl Closure<i64> + use<> {
+    let outsider = db.outsider();
+    sql("PRAGMA synchronous = OFF")(&outsider).unwrap();
+    let outsider = Arc::new(Mutex::new(outsider));
+    move |c: &Connection| {
+        let count = value(COUNT)(c)?;
+        sql("INSERT INTO t VALUES (NULL)")(&outsider.lock())?;
+        Ok(count)
+    }
+}
+
+#[tokio::test]
+async fn queued_reads_share_snapshots_but_not_for_long() {
+    for (count, nap, snapshots) in [(200, 0, 1..150), (5, 6, 5..6)] {
+        let db = one_reader().await;
+        let read = count_and_add(&db);
+        let read = move |c: &Connection| {
+            std::thread::sleep(Duration::from_millis(nap));
+            read(c)
+        };
+        let reads = (0..count).map(|_| start(db.read(read.clone())));
+        let mut seen = BTreeSet::new();
+        for read in in_line(&db, || reads.collect::<Vec<_>>()).await {
+            seen.insert(read.await.unwrap());
+        }
+        assert!(snapshots.contains(&seen.len()), "{seen:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_read_sees_what_was_committed_while_the_one_before_it_ran() {
+    let db = one_reader().await;
+    let add = count_and_add(&db);
+    for _ in 0..TRIES {
+        let (pool, add) = (Pool::clone(&db), add.clone());
+        let first = db.read(move |c| Ok((add(c)?, start(pool.read(value::<i64>(COUNT))))));
+        let (before, after) = first.await.unwrap();
+        assert_eq!(after.await.unwrap(), before + 1);
+    }
+}
+
+#[tokio::test]
+async fn no_snapshot_is_kept_for_a_read_that_is_cancelled() {
+    struct Cancel<T>(Mutex<Option<T>>);
+    impl<T> Wake for Cancel<T> {
+        fn wake(self: Arc<Self>) {
+            self.0.lock().take();
+        }
+    }
+    let db = one_reader().await;
+    for n in 0..TRIES {
+        db.write(insert(n)).await.unwrap();
+        let first = in_line(&db, || {
+            let (mut first, second) = (start(db.read(rows)), start(db.read(rows)));
+            // The first answer comes when the second read has the reader, but no thread yet.
+            let waker = Waker::from(Arc::new(Cancel(Mutex::new(Some(second)))));
+            assert!((first.as_mut().poll(&mut Context::from_waker(&waker))).is_pending());
+            first
+        })
+        .await;
+        until("the reader is back", || db.holders().is_empty()).await;
+        first.await.unwrap();
+        let blocked = value::<bool>("PRAGMA wal_checkpoint(TRUNCATE)")(&db.outsider());
+        assert_eq!(blocked, Ok(false));
+    }
+}
+
+#[tokio::test]
+async fn a_savepoint_is_not_passed_on() {
+    let db = one_reader().await;
+    let save = |c: &Connection| c.prepare_cached("SAVEPOINT s")?.execute([]);
+    for _ in 0..TRIES {
+        let queue = || (start(db.read(save)), start(db.read(sql("RELEASE s"))));
+        let (saved, released) = in_line(&db, queue).await;
+        saved.await.unwrap();
+        fails(released.await, ErrorKind::Database, "no such savepoint");
+    }
+}
+
+#[tokio::test]
+async fn an_interrupt_is_not_passed_on_through_a_leaked_statement() {
+    let db = one_reader().await;
+    for _ in 0..TRIES {
+        let own_future = Arc::new(Mutex::new(None::<Started<_>>));
+        let future = Arc::clone(&own_future);
+        let leak_and_cancel = move |c: &Connection| -> rusqlite::Result<()> {
+            let mut statement = c.prepare("SELECT * FROM sqlite_schema")?;
+            let mut rows = statement.query([])?;
+            rows.next()?;
+            mem::forget(rows);
+            mem::forget(statement);
+            future.lock().take();
+            Ok(())
+        };
+        let next = in_line(&db, || {
+            *own_future.lock() = Some(start(db.read(leak_and_cancel)));
+            start(db.read(rows))
+        });
+        next.await.await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn without_a_log_no_read_inherits_a_lock() {
+    let journal = sql("PRAGMA journal_mode = DELETE");
+    let db = Db::with(|builder| builder.max_size(1).setup(move |c| journal(c))).await;
+    for n in 0..TRIES {
+        let outsider = db.outsider();
+        let write_outside = move |_: &Connection| insert(n)(&outsider);
+        let queue = || (start(db.read(rows)), start(db.read(write_outside)));
+        let (first, second) = in_line(&db, queue).await;
+        first.await.and(second.await).unwrap();
+    }
+}

@@ -1,10 +1,12 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use millpond_postgres::ErrorKind::Unavailable;
-use millpond_postgres::Pool;
-use millpond_testkit::{Fault, Kind, Port, Relay, Server, eventually};
-use tokio::time::Instant;
+use millpond_postgres::{Lease, Pool};
+use millpond_testkit::{Fault, Kind, PATIENCE, Port, Relay, Server, eventually};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout};
 
 use crate::{ask, assert_fails};
 
@@ -124,6 +126,48 @@ async fn writes_go_back_to_a_primary_that_was_away() {
     assert_eq!(primary.admin().int("SELECT count(*) FROM t").await, 1);
 }
 
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn each_way_to_a_lease_waits_for_the_search_within_its_deadline() {
+    let (standby, primary) = tokio::join!(
+        Server::start(Kind::Postgres),
+        Server::shared(Kind::Postgres)
+    );
+    standby.demote().await;
+    let relay = Relay::to(primary.addr());
+    let both = url(primary, &format!("{},{}", relay.addr(), standby.addr()));
+    let after_raw_access = async || {
+        relay.refuse();
+        let pool = Pool::connect(both.clone() + "?connect_timeout=600")
+            .await
+            .unwrap();
+        pool.acquire().await.unwrap().raw();
+        relay.listen();
+        pool
+    };
+    let writable = async |lease: &Lease| {
+        let row = lease.query_one("SHOW transaction_read_only", &[]).await;
+        row.unwrap().get::<_, &str>(0) == "off"
+    };
+
+    let leases = after_raw_access().await.acquire_many(1).await.unwrap();
+    assert!(writable(&leases[0]).await);
+    let pool = after_raw_access().await;
+    let lease = spawn_blocking(move || pool.acquire_blocking()).await;
+    assert!(writable(&lease.unwrap().unwrap()).await);
+
+    relay.future(Fault::Swallow);
+    let pool = after_raw_access().await;
+    let during_a_search_that_hangs = async {
+        pool.query("SELECT 1", &[]).await.unwrap();
+        let lease = pool.acquire_within(Duration::from_millis(300)).await;
+        assert!(!writable(&lease.unwrap()).await);
+    };
+    timeout(PATIENCE / 4, during_a_search_that_hangs)
+        .await
+        .unwrap();
+}
+
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn writes_resume_on_a_promoted_standby_and_none_is_applied_twice() {
@@ -173,7 +217,7 @@ async fn writes_resume_on_a_promoted_standby_and_none_is_applied_twice() {
     eventually("the load is on", async || done_since(start) > 300).await;
     // Long enough for the writers to send what will never be answered.
     primary.freeze();
-    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    tokio::time::sleep(Duration::from_millis(300)).await;
     primary.kill().await;
     standby.promote().await;
     let promoted = Instant::now();

@@ -74,6 +74,19 @@ impl<'a, B: Backend> Acquire<'a, B> {
         self
     }
 
+    /// Awaits `first` before getting in line. Both waits share the one deadline.
+    #[cfg(feature = "sql")]
+    pub(crate) async fn after(&mut self, first: impl Future) {
+        let (began, limit) = (Instant::now(), self.limit());
+        let _ = tokio::time::timeout(limit, first).await;
+        let left = limit.saturating_sub(began.elapsed()).into();
+        self.manner = match self.manner {
+            Manner::Plain => Manner::Resumed(left),
+            Manner::Within(_) => Manner::Within(left),
+            manner => manner,
+        };
+    }
+
     /// Takes an answer if there is one. Otherwise it stays in line, and leaves `waker` there.
     #[inline(always)]
     pub(super) fn poll_answer(&mut self, waker: &Waker) -> Poll<Outcome<B>> {
@@ -277,8 +290,10 @@ impl<B: Backend> Shared<B> {
     }
 }
 
+/// Awaits `first`, and then gathers `count` leases, all within one `acquire_timeout`.
 pub(super) async fn many<B: Backend>(
     shared: &Arc<Shared<B>>,
+    first: impl Future,
     count: usize,
     site: &'static Location<'static>,
 ) -> Result<Vec<Lease<B>>, Error<B::Error>> {
@@ -288,7 +303,8 @@ pub(super) async fn many<B: Backend>(
         return Err(Error::new(ErrorKind::Misuse, message));
     }
     let (began, limit) = (Instant::now(), shared.config().acquire_timeout);
-    let Ok(_turn) = tokio::time::timeout(limit, shared.gathering.lock()).await else {
+    let _ = tokio::time::timeout(limit, first).await;
+    let Ok(_turn) = tokio::time::timeout_at(began + limit, shared.gathering.lock()).await else {
         let census = shared.step_now(|machine| machine.count_timeout());
         return Err(explain::timeout(shared.config(), limit, &census).cast());
     };

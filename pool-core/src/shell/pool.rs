@@ -1,7 +1,7 @@
 //! The pool's public handle.
 
 use std::fmt;
-use std::future::Future;
+use std::future::{Future, ready};
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
@@ -75,7 +75,16 @@ impl<B: Backend> Pool<B> {
         &self,
         count: usize,
     ) -> impl Future<Output = Result<Vec<Lease<B>>, Error<B::Error>>> + Send + '_ {
-        acquire::many(self.shared(), count, Location::caller())
+        self.acquire_many_after(ready(()), count, Location::caller())
+    }
+
+    pub(crate) fn acquire_many_after(
+        &self,
+        first: impl Future<Output = ()> + Send,
+        count: usize,
+        site: &'static Location<'static>,
+    ) -> impl Future<Output = Result<Vec<Lease<B>>, Error<B::Error>>> + Send {
+        acquire::many(self.shared(), first, count, site)
     }
 
     /// As [`acquire`](Self::acquire), for a plain thread or `spawn_blocking`. On an async thread it
@@ -137,6 +146,11 @@ impl<B: Backend> Pool<B> {
             machine.census()
         });
         Err(explain::unfinished_close(shared.config(), limit, &census).cast())
+    }
+
+    #[cfg(feature = "sql")]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.shared().step(|machine| machine.is_closed())
     }
 
     /// The backend that the pool was built with.

@@ -11,7 +11,7 @@ use super::cache::Caches;
 use super::convoy::Station;
 use super::demotion::Demotion;
 use super::errands::{Errands, Runner};
-use super::session::{Line, Marks, Traces};
+use super::session::{Line, Marks, State, Traces};
 use super::{Command, Driver, Errand, Fault, Outcome, Reply, Session, Survey};
 use crate::backend::DEFAULT_TRUST_WINDOW;
 use crate::classing::Dialect;
@@ -37,8 +37,6 @@ pub(super) struct Shared<D: Driver> {
     jitter: Mutex<Option<fastrand::Rng>>,
     /// A running mean, in microseconds.
     round_trip: AtomicU64,
-    /// How often the pool has been retired for a demotion.
-    demotions: AtomicU64,
 }
 
 impl<D: Driver> Shared<D> {
@@ -79,23 +77,18 @@ impl<D: Driver> SqlBackend<D> {
             station: Station::default(),
             jitter: Mutex::default(),
             round_trip: AtomicU64::new(0),
-            demotions: AtomicU64::new(0),
         }))
     }
 
     /// Retires the whole pool, unless another connection of the same age already has.
     fn demoted(&self, session: &mut Session<D>) -> Error<D::Error> {
-        let seen = session.state.get_mut().role.demotions_before;
-        let demotions = &self.0.demotions;
-        if demotions
-            .compare_exchange(seen, seen + 1, Relaxed, Relaxed)
-            .is_ok()
-        {
+        let generation = session.state.get_mut().role.generation;
+        if self.0.demotion.retire(generation, &session.context) {
             tracing::warn!(
+                target: "millpond",
                 pool = session.context.config().name,
                 "the server refuses writes, so every connection is replaced"
             );
-            session.context.retire_all();
         }
         Error::new(ErrorKind::Unavailable, "the server has turned read-only")
     }
@@ -167,7 +160,7 @@ impl<D: Driver> Backend for SqlBackend<D> {
     type Error = D::Error;
 
     async fn dial(&self, context: &Context) -> Outcome<Session<D>, D> {
-        let demotions_before = self.0.demotions.load(Relaxed);
+        let generation = self.0.demotion.generation();
         let doubts_before = self.0.demotion.doubts();
         let dialed = self.0.driver.dial(context).await?;
         if dialed.seeks_writable {
@@ -176,7 +169,7 @@ impl<D: Driver> Backend for SqlBackend<D> {
         self.0.note_round_trip(dialed.round_trip);
         let mut session = Session::new(dialed, &self.0, context);
         let role = &mut session.state.get_mut().role;
-        (role.demotions_before, role.doubts_answered) = (demotions_before, doubts_before);
+        (role.generation, role.doubts_answered) = (generation, doubts_before);
         Ok(session)
     }
 
@@ -227,14 +220,6 @@ impl<D: Driver> Backend for SqlBackend<D> {
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
         };
-        // Raw access hides its errors, so in a pool that could write, any may be a refused write.
-        if state.marks.raw
-            && state.role.was_writable == Some(false)
-            && (self.0.demotion.could_write() || self.0.demotions.load(Relaxed) > 0)
-            && self.0.demotion.write_refused(false)
-        {
-            session.context.suspect_all();
-        }
         state.line = Line::Quiet;
         state.marks = Marks::default();
         state.leave_transaction();
@@ -263,13 +248,14 @@ impl<D: Driver> Backend for SqlBackend<D> {
             None => role.bare,
         };
         role.settled = Some(survey);
-        let was_writable = *role.was_writable.get_or_insert(!survey.read_only);
+        let was_writable = role.was_writable == Some(true) || !survey.read_only;
+        role.was_writable = Some(was_writable);
         let in_doubt = role.doubts_answered != self.0.demotion.doubts();
         if was_writable && survey.read_only {
             return Err(self.demoted(session));
         }
         if was_writable {
-            self.0.demotion.note_writable();
+            self.0.demotion.expect_writes();
         }
         if in_doubt {
             self.check(session).await?;
@@ -289,7 +275,13 @@ impl<D: Driver> Backend for SqlBackend<D> {
     }
 
     fn inspect(&self, session: &mut Session<D>) -> Inspection {
-        session.inspect()
+        let inspection = session.inspect();
+        let State { marks, role, .. } = session.state.get_mut();
+        // Raw access hides its errors. The reset finds a demotion, but tells nothing of a stand-in.
+        if marks.raw && role.was_writable == Some(false) && role.bare.read_only {
+            self.0.demotion.write_refused(role, &session.context);
+        }
+        inspection
     }
 
     fn trust_window(&self) -> Duration {

@@ -265,12 +265,8 @@ impl<D: Driver> Session<D> {
         }
         state.failures_in_a_row = state.failures_in_a_row.saturating_add(1);
         state.replied_at = Some(Instant::now());
-        let was_writable = state.role.was_writable == Some(true);
-        if fault == Fault::ReadOnly
-            && !state.transaction.read_only
-            && self.shared.demotion.write_refused(was_writable)
-        {
-            self.context.suspect_all();
+        if fault == Fault::ReadOnly && !state.transaction.read_only {
+            (self.shared.demotion).write_refused(&state.role, &self.context);
         }
     }
 

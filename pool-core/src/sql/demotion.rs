@@ -1,27 +1,48 @@
-//! Notices that the pool's server has stopped taking writes.
+//! Notices that the pool's server has stopped taking writes, and looks for one that does.
 //!
 //! A read-only error proves nothing by itself, and the connection that met it may be in no state to
 //! ask. So it only raises a doubt, and each connection answers it in its next check.
+//!
+//! Their successors may be no better: the address has not moved yet, or no host is writable. Such
+//! stand-ins go on serving reads. After one refuses a write, callers that may write first wait for a
+//! search, which is one dial over the spare connection. Only if that finds a writable server are the
+//! stand-ins replaced.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::sync::{Mutex, oneshot};
+use tokio::time::{Instant, sleep_until, timeout};
 
-/// While no writable server can be found, the pool redials to look for one this often...
-const SEARCH_PACE: Duration = Duration::from_secs(1);
-/// ...after this many tries in a row.
-const SEARCH_BURST: u32 = 5;
+use super::backend::Shared;
+use super::session::Role;
+use super::{Driver, Pool};
+use crate::Context;
+
+/// The least time between two searches.
+const SEARCH_PACE: Duration = Duration::from_millis(200);
 
 /// What a pool knows about its server's role.
 #[derive(Default)]
 pub(super) struct Demotion {
-    /// A pool that has never been able to write is taken to be aimed at a replica.
+    /// A pool that neither sought nor had a writable server is taken to be aimed at a replica.
     expects_writes: AtomicBool,
-    could_write: AtomicBool,
     doubts: AtomicU64,
-    search_booked_until: Mutex<Option<Instant>>,
+    /// How often every connection has been retired for a better server.
+    generation: AtomicU64,
+    /// Writes that stand-ins refused, or may have.
+    refusals: AtomicU64,
+    /// How many of those came before a search that has ended.
+    searched: AtomicU64,
+    /// Held through each search. Its queue keeps callers in order.
+    last_search: Arc<Mutex<Option<Search>>>,
+}
+
+#[derive(Clone, Copy)]
+struct Search {
+    began: Instant,
+    failed: bool,
 }
 
 impl Demotion {
@@ -29,58 +50,92 @@ impl Demotion {
         self.expects_writes.store(true, Relaxed);
     }
 
-    pub(super) fn note_writable(&self) {
-        self.could_write.store(true, Relaxed);
-        self.expect_writes();
-    }
-
-    /// Whether any connection has ever been writable.
-    pub(super) fn could_write(&self) -> bool {
-        self.could_write.load(Relaxed)
-    }
-
     /// How many doubts have been raised. A connection that has answered fewer needs a check.
     pub(super) fn doubts(&self) -> u64 {
         self.doubts.load(Relaxed)
     }
 
-    /// Takes note of a read-only error. `true` if it raises a doubt.
-    ///
-    /// A connection that could never write was dialled after a demotion, before the address moved.
-    /// It has to go too, but its successor may be no better, hence the pace.
-    pub(super) fn write_refused(&self, was_writable: bool) -> bool {
-        let doubtful = was_writable || (self.expects_writes.load(Relaxed) && self.may_search());
-        if doubtful {
-            self.doubts.fetch_add(1, Relaxed);
-        }
-        doubtful
+    pub(super) fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
     }
 
-    fn may_search(&self) -> bool {
-        let now = Instant::now();
-        let mut booked_until = self.search_booked_until.lock();
-        let next = booked_until.map_or(now, |until| until.max(now)) + SEARCH_PACE;
-        let allowed = next <= now + SEARCH_BURST * SEARCH_PACE;
-        if allowed {
-            *booked_until = Some(next);
+    /// Retires every connection, unless those of this `generation` already are. `true` if it did.
+    pub(super) fn retire(&self, generation: u64, context: &Context) -> bool {
+        let next = (self.generation).compare_exchange(generation, generation + 1, Relaxed, Relaxed);
+        next.inspect(|_| context.retire_all()).is_ok()
+    }
+
+    /// Takes note of a read-only error on a session in this `role`.
+    pub(super) fn write_refused(&self, role: &Role, context: &Context) {
+        if role.was_writable == Some(true) {
+            self.doubts.fetch_add(1, Relaxed);
+            context.suspect_all();
+        } else if self.expects_writes.load(Relaxed) && role.generation == self.generation() {
+            self.refusals.fetch_add(1, Relaxed);
         }
-        allowed
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl<D: Driver> Pool<D> {
+    /// Whether a caller that may write has to await [`search`](Self::search) before it gets in line.
+    #[inline]
+    pub(super) fn must_search(&self) -> bool {
+        let demotion = &self.backend().0.demotion;
+        demotion.searched.load(Relaxed) < demotion.refusals.load(Relaxed)
+    }
 
-    #[tokio::test(start_paused = true)]
-    async fn the_search_for_a_writable_server_is_paced() {
-        let demotion = Demotion::default();
-        let doubts = || (0..100).filter(|_| demotion.write_refused(false)).count();
-        assert_eq!(doubts(), 0, "a pool aimed at a replica");
-        demotion.expect_writes();
-        assert_eq!(doubts(), SEARCH_BURST as usize);
-        tokio::time::advance(SEARCH_PACE).await;
-        assert_eq!(doubts(), 1);
-        assert!(demotion.write_refused(true));
+    /// Waits for the end of a search that began after every refusal so far.
+    pub(super) async fn search(&self) {
+        let (shared, context) = (Arc::clone(&self.backend().0), self.context().clone());
+        let refusals = shared.demotion.refusals.load(Relaxed);
+        let mut turn = Arc::clone(&shared.demotion.last_search).lock_owned().await;
+        if shared.demotion.searched.load(Relaxed) >= refusals || self.is_closed() {
+            return;
+        }
+        // On a task of its own, so that no caller cuts a handshake short. The turn comes back, or the
+        // next caller would be in line first.
+        let (give_back, given_back) = oneshot::channel();
+        self.context().spawn_errand(async move {
+            *turn = Some(shared.search(*turn, &context).await);
+            give_back.send(turn)
+        });
+        let _ = given_back.await;
+    }
+}
+
+impl<D: Driver> Shared<D> {
+    async fn search(&self, last: Option<Search>, context: &Context) -> Search {
+        if let Some(last) = last {
+            sleep_until(last.began + SEARCH_PACE).await;
+        }
+        let (demotion, began) = (&self.demotion, Instant::now());
+        let (mut refusals, generation) = (demotion.refusals.load(Relaxed), demotion.generation());
+        // One more round to wait for the spare connection, and one to close it.
+        let limit = context.config().connect_timeout * (self.driver.dial_rounds() + 2);
+        let failed = timeout(limit, self.reaches_writable(context)).await != Ok(true);
+        let pool = &context.config().name;
+        if !failed && demotion.retire(generation, context) {
+            // Those that came meanwhile are answered too.
+            refusals = demotion.refusals.load(Relaxed);
+            tracing::info!(target: "millpond", pool, "found a writable server");
+        } else if failed && last.is_none_or(|last| !last.failed) {
+            tracing::warn!(
+                target: "millpond",
+                pool,
+                "no server is writable, so leases, transactions and writes wait for a search for \
+                 one; a pool that only reads from several hosts should set `target_session_attrs`"
+            );
+        }
+        demotion.searched.store(refusals, Relaxed);
+        Search { began, failed }
+    }
+
+    async fn reaches_writable(&self, context: &Context) -> bool {
+        let _spare = context.spare().await;
+        let Ok(dialed) = self.driver.dial(context).await else {
+            return false;
+        };
+        D::close(dialed.connection).await;
+        !dialed.survey.read_only
     }
 }

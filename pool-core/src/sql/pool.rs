@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::rules::Place;
 use super::session::Traces;
 use super::{Command, Driver, Outcome, Request, Session, SqlBackend};
+use crate::classing::{Access, classify};
 use crate::stats::Brief;
 use crate::{Acquire, Error, ErrorKind, block_on};
 
@@ -57,8 +58,13 @@ impl<D: Driver> Pool<D> {
     /// A lease for nothing but transactions, whose `BEGIN` clears other borrowers' traces for free.
     #[track_caller]
     pub fn acquire_for_transaction(&self) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        let acquire = self.0.acquire();
-        async move { acquire.await.map(Lease) }
+        let mut acquire = self.0.acquire();
+        async move {
+            if self.must_search() {
+                Box::pin(acquire.after(self.search())).await;
+            }
+            acquire.await.map(Lease)
+        }
     }
 
     /// See [`crate::Pool::acquire`].
@@ -91,10 +97,15 @@ impl<D: Driver> Pool<D> {
         &self,
         count: usize,
     ) -> impl Future<Output = Outcome<Vec<Lease<D>>, D>> + Send {
-        let acquire = self.0.acquire_many(count);
+        let site = Location::caller();
         async move {
             let (began, limit) = (Self::start_clock(), self.context().config().acquire_timeout);
-            let mut leases = acquire.await?;
+            let search = async {
+                if self.must_search() {
+                    self.search().await;
+                }
+            };
+            let mut leases = self.acquire_many_after(search, count, site).await?;
             for lease in &mut leases {
                 if !lease.forget_at_once() {
                     lease.forget(began, limit).await?;
@@ -107,6 +118,9 @@ impl<D: Driver> Pool<D> {
     /// See [`crate::Pool::acquire_blocking`].
     #[track_caller]
     pub fn acquire_blocking(&self) -> Outcome<Lease<D>, D> {
+        if self.must_search() {
+            return block_on("acquire_blocking", self.acquire()).map_err(Error::cast)?;
+        }
         let (began, limit) = (Self::start_clock(), self.context().config().acquire_timeout);
         let mut lease = self.0.acquire_blocking()?;
         if !lease.forget_at_once() {
@@ -123,6 +137,9 @@ impl<D: Driver> Pool<D> {
         mut acquire: Acquire<'a, SqlBackend<D>>,
         site: Site,
     ) -> Outcome<R::Output, D> {
+        if place == Place::Pool && self.must_search() && self.may_write(request.sql()) {
+            Box::pin(acquire.after(self.search())).await;
+        }
         let mut tries = 1;
         loop {
             let lease = Lease(acquire.await?);
@@ -149,12 +166,20 @@ impl<D: Driver> Pool<D> {
         }
     }
 
+    fn may_write(&self, sql: &str) -> bool {
+        let harmless = &self.context().config().harmless_functions;
+        classify(D::DIALECT, sql, harmless).access() != Access::Read
+    }
+
     async fn hold(
         &self,
-        acquire: Acquire<'_, SqlBackend<D>>,
+        mut acquire: Acquire<'_, SqlBackend<D>>,
         limit: Duration,
     ) -> Outcome<Lease<D>, D> {
         let began = Self::start_clock();
+        if self.must_search() {
+            Box::pin(acquire.after(self.search())).await;
+        }
         let mut lease = acquire.await?;
         if !lease.forget_at_once() {
             Box::pin(lease.forget(began, limit)).await?;

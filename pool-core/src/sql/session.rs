@@ -91,11 +91,11 @@ pub(super) struct Role {
     pub(super) settled: Option<Survey>,
     /// Whether the user's setup may make the two differ.
     pub(super) set_up: bool,
-    /// Whether it could write when it was first settled.
+    /// Whether it has ever been settled as writable.
     pub(super) was_writable: Option<bool>,
     pub(super) doubts_answered: u64,
-    /// How often the pool had been retired for a demotion when this was dialled.
-    pub(super) demotions_before: u64,
+    /// How often the pool had been retired for a better server when this was dialled.
+    pub(super) generation: u64,
 }
 
 /// How many statements a connection may leak on the server before it is retired.
@@ -130,7 +130,7 @@ impl<D: Driver> Session<D> {
                 set_up: false,
                 was_writable: None,
                 doubts_answered: 0,
-                demotions_before: 0,
+                generation: 0,
             },
         };
         Self {

@@ -25,7 +25,7 @@ pub fn generate(seed: u32) -> Scenario {
         false => (Duration::ZERO, dice.pick_time(&[3, 5, 10, 10, 20])),
     };
     let hosts = dice.pick(&[1, 1, 1, 1, 2, 3]);
-    let mut pool = dice.settings();
+    let pool = dice.settings();
 
     let mut callers: Vec<_> = (0..dice.0.random_range(1..=4))
         .map(|_| dice.callers(busy))
@@ -48,13 +48,7 @@ pub fn generate(seed: u32) -> Scenario {
         .collect();
     faults.sort_by_key(|fault| fault.at);
 
-    // A pool that has never reached a writable server has a known limit, which the scenario
-    // `limit_no_primary_at_start` shows. So this one reaches it first.
     let standby = dice.chance(0.15);
-    if standby || kinds.contains(&FaultKind::Failover) {
-        pool.min_size = pool.min_size.map(|size| size.max(1));
-        faults.iter_mut().for_each(|fault| fault.at += 15 * latency);
-    }
 
     Scenario {
         format: FORMAT,

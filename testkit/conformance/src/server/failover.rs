@@ -1,12 +1,15 @@
 //! A server that turns read-only still answers checks.
 
-use millpond_core::ErrorKind;
-use millpond_testkit::{Kind, Server, eventually};
+use std::time::Instant;
 
-use super::rig::{insert, value};
-use super::{Queries, Rig, ServerSubject};
-use crate::Site;
+use millpond_core::ErrorKind;
+use millpond_testkit::{Kind, Relay, Server, eventually};
+
+use super::rig::{insert, open, value};
+use super::subject::Step;
+use super::{Queries, Rig, Script, ServerSubject};
 use crate::pool::{at_rest, sized};
+use crate::{Lease, Result, Site};
 
 async fn server_with_table(kind: Kind) -> Rig {
     let rig = Rig::private(Server::builder(kind)).await;
@@ -14,18 +17,57 @@ async fn server_with_table(kind: Kind) -> Rig {
     rig
 }
 
+/// Each way in which a write can get its connection.
+#[derive(Clone, Copy, Debug)]
+enum Way {
+    Pool,
+    Transaction,
+    Raw,
+}
+
+impl Way {
+    const ALL: [Self; 3] = [Self::Pool, Self::Transaction, Self::Raw];
+
+    async fn write(self, pool: &impl ServerSubject, n: i64) -> Result<()> {
+        let sql = insert(n);
+        match self {
+            Self::Pool => pool.execute(&sql).await.map(drop),
+            Self::Transaction => pool.transaction(Script::new([Step::Run(sql)])).await,
+            Self::Raw => pool.acquire().await?.raw(&sql).await.map(drop),
+        }
+    }
+}
+
 /// Makes 21 writes, of which only the first may fail.
-async fn second_write_succeeds(pool: &impl ServerSubject, writable: &Rig) {
-    let first = pool.execute(&insert(0)).await;
+async fn second_write_succeeds(pool: &impl ServerSubject, way: Way, writable: &Rig) {
+    let first = way.write(pool, 0).await;
     for n in 1..=20 {
-        pool.execute(&insert(n))
-            .await
-            .unwrap_or_else(|error| panic!("write {} failed: {error}", n + 1));
+        let written = way.write(pool, n).await;
+        written.unwrap_or_else(|error| panic!("{way:?} write {} failed: {error}", n + 1));
     }
     assert_eq!(
         writable.stored().await,
         Vec::from_iter(i64::from(first.is_err())..=20)
     );
+    writable.admin.execute("DELETE FROM t").await;
+}
+
+/// While no server is writable, reads go on over the same connections, and dials are few.
+async fn writes_are_refused_cheaply(pool: &impl ServerSubject, way: Way, relay: &Relay) {
+    let (began, dials, opened) = (Instant::now(), relay.dials(), pool.stats().totals.opened);
+    let writer = async || {
+        for _ in 0..6 {
+            way.write(pool, -1).await.unwrap_err();
+            assert_eq!(value(pool.read("SELECT count(*) FROM t").await), "0");
+        }
+    };
+    tokio::join!(writer(), writer(), writer());
+    let (dials, seconds) = (relay.dials() - dials, began.elapsed().as_secs_f64());
+    assert!(
+        dials as f64 <= 1. + 5. * seconds,
+        "{dials} dials in {seconds} s"
+    );
+    assert_eq!(pool.stats().totals.opened, opened);
 }
 
 pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
@@ -34,7 +76,7 @@ pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
     pool.execute(&insert(-1)).await.unwrap();
     old.server.demote().await;
     old.relay.retarget(new.server.addr());
-    second_write_succeeds(&pool, &new).await;
+    second_write_succeeds(&pool, Way::Pool, &new).await;
     eventually("the old server has no sessions", async || {
         old.admin.sessions().await.is_empty()
     })
@@ -44,16 +86,37 @@ pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
 
 pub async fn writes_resume_when_the_address_moves_late<S: ServerSubject>() {
     let (old, new) = tokio::join!(server_with_table(S::KIND), server_with_table(S::KIND));
-    let pool: S = old.relayed(sized(5)).await;
-    old.server.demote().await;
-    // Meanwhile the pool can only dial the demoted server again.
-    for _ in 0..3 {
-        pool.execute(&insert(-1)).await.unwrap_err();
-        assert_eq!(value(pool.read("SELECT count(*) FROM t").await), "0");
-        at_rest(&pool).await;
+    let mut pools = Vec::<S>::new();
+    for _ in Way::ALL {
+        pools.push(old.relayed(sized(5)).await);
     }
-    old.relay.retarget(new.server.addr());
-    second_write_succeeds(&pool, &new).await;
+    old.server.demote().await;
+    for (pool, way) in pools.iter().zip(Way::ALL) {
+        // Meanwhile the pool can only dial the demoted server again.
+        old.relay.retarget(old.server.addr());
+        way.write(pool, -1).await.unwrap_err();
+        eventually("the connections are replaced", async || {
+            pool.stats().totals.opened == 10
+        })
+        .await;
+        writes_are_refused_cheaply(pool, way, &old.relay).await;
+        old.relay.retarget(new.server.addr());
+        second_write_succeeds(pool, way, &new).await;
+    }
+}
+
+pub async fn writes_reach_a_host_that_was_away_at_the_start<S: ServerSubject>() {
+    let (standby, primary) = tokio::join!(server_with_table(S::KIND), server_with_table(S::KIND));
+    standby.server.demote().await;
+    let hosts = format!("{},{}", primary.relay.addr(), standby.relay.addr());
+    let url = (standby.relayed_url()).replace(&standby.relay.addr().to_string(), &hosts);
+    for way in Way::ALL {
+        primary.relay.refuse();
+        let pool: S = open(&url, sized(5)).await;
+        writes_are_refused_cheaply(&pool, way, &standby.relay).await;
+        primary.relay.listen();
+        second_write_succeeds(&pool, way, &primary).await;
+    }
 }
 
 pub async fn deliberate_read_only_work_retires_nothing<S: ServerSubject>() {

@@ -66,6 +66,7 @@ macro_rules! server_cases {
         $crate::cases!($subject, [#[$attribute]], server::failover {
             the_second_write_after_a_failover_succeeds,
             writes_resume_when_the_address_moves_late,
+            writes_reach_a_host_that_was_away_at_the_start,
             deliberate_read_only_work_retires_nothing,
         });
         $crate::cases!($subject, [#[$attribute]], server::lifecycle {

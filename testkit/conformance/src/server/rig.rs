@@ -172,7 +172,8 @@ impl Site for Rig {
     }
 }
 
-async fn open<S: ServerSubject>(url: &str, settings: Settings) -> S {
+/// A pool at rest.
+pub(super) async fn open<S: ServerSubject>(url: &str, settings: Settings) -> S {
     let _busy = busy().await;
     let pool = S::open(url, settings).await.unwrap();
     at_rest(&pool).await;

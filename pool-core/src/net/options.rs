@@ -46,7 +46,7 @@ const FOREIGN_SETTINGS: &[(&[&str], &str, &str)] = &[
 #[derive(Clone, Debug, Default)]
 pub struct Options(Vec<Entry>);
 
-/// One option. Its `Debug` form leaves out the value.
+/// One option. Its `Debug` form is blank, since even a key may be a piece of a password.
 #[derive(Clone)]
 pub struct Entry {
     key: String,
@@ -253,7 +253,7 @@ impl fmt::Display for Entry {
 
 impl fmt::Debug for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        f.debug_struct("Entry").finish_non_exhaustive()
     }
 }
 

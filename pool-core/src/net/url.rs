@@ -59,7 +59,7 @@ impl Options {
     /// Parses libpq's other form: `host=db user='a b'`.
     pub fn from_keywords(text: &str) -> Result<Self, Error> {
         let mut options = Self::default();
-        let mut after_secret = false;
+        let (mut after_secret, mut has_secret) = (false, false);
         let mut rest = text.trim_start();
         while !rest.is_empty() {
             let (key, tail) = (rest.split_once('='))
@@ -71,8 +71,10 @@ impl Options {
                 })?;
             let key = key.trim_end();
             let (value, tail) = keyword_value(tail.trim_start())?;
-            options.push_parsed(key.to_owned(), value, after_secret);
+            let maybe_secret = after_secret || has_secret && value.contains('@');
+            options.push_parsed(key.to_owned(), value, maybe_secret);
             after_secret = is_secret(key);
+            has_secret |= after_secret;
             rest = tail.trim_start();
         }
         Ok(options)
@@ -82,14 +84,14 @@ impl Options {
         let mut before_at = query
             .rfind('@')
             .map_or(0, |at| query[..at].split('&').count());
-        let mut after_secret = false;
+        let (mut after_secret, mut has_secret) = (false, false);
         for pair in query.split('&') {
             let maybe_secret = after_secret || before_at > 0;
             before_at = before_at.saturating_sub(1);
             let (key, value) = match pair.split_once('=') {
                 Some(pair) => pair,
                 None if pair.is_empty() => continue,
-                None if is_key(pair) && !maybe_secret => {
+                None if is_key(pair) && !maybe_secret && !has_secret => {
                     return Err(invalid(format!("the option `{pair}` has no value")));
                 }
                 None => {
@@ -101,6 +103,7 @@ impl Options {
             // A URL that is copied from a page's source has `&amp;`.
             let key = decode(key.strip_prefix("amp;").unwrap_or(key));
             after_secret = is_secret(&key);
+            has_secret |= after_secret;
             self.push_parsed(key, decode(value), maybe_secret);
         }
         Ok(())
@@ -109,9 +112,9 @@ impl Options {
 
 /// The query begins at the first `?` that is not part of the password.
 fn split_query(text: &str) -> Result<(Location<'_>, &str), Error> {
-    let marks = text.match_indices('?').take(MOST_QUESTION_MARKS);
+    let marks = text.match_indices('?');
     let splits = marks.map(|(at, _)| (&text[..at], &text[at + 1..]));
-    for (head, query) in splits.chain([(text, "")]) {
+    for (head, query) in splits.chain([(text, "")]).take(MOST_QUESTION_MARKS) {
         let has_at = query.contains('@');
         if has_at && !query.split_once('=').is_some_and(|(key, _)| is_key(key)) {
             continue;
@@ -119,7 +122,10 @@ fn split_query(text: &str) -> Result<(Location<'_>, &str), Error> {
         if let Some(location) = Location::find(head)? {
             return Ok((location, query));
         }
-        if !has_at {
+        // To read on after a mistyped host would send the login to whatever follows the query's `@`.
+        let has_login =
+            head.contains('@') || query.contains("user=") || query.contains("password=");
+        if !has_at || has_login {
             break;
         }
     }

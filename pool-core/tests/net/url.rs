@@ -126,11 +126,20 @@ fn a_mistake_is_named_and_no_password_is_shown() {
         ("db://u:hunter2/d", "bad host or port"),
         ("db://u:hunter2@h:99999/d", "bad host or port"),
         ("db://u:hunter2@::1/d", "bad host or port"),
+        ("db://u:hunter2@$HOST/d?note=me@corp", "bad host or port"),
+        ("db://h:$PORT/d?password=hunter2@corp", "bad host or port"),
+        ("db://h:99999/d?user=me@corp", "bad host or port"),
+        (
+            &format!("db://u:hunter2{}@h/d?note=me@corp", "?".repeat(64)),
+            "bad host or port",
+        ),
         ("db://u:hunter2@h/my@db", "two ways"),
         ("db://u:hunter2@h?bogus=1", "`bogus` is unknown"),
         ("db://u:hunter2@h?bogus", "`bogus` has no value"),
         ("db://h?password=a&hunter2", "%26"),
+        ("db://h?password=a&b=c&hunter2", "%26"),
         ("db://h?password=a&hunter2=b", "follows the password"),
+        ("password=a b=c hunter2=://@", "follows the password"),
         (
             "db://h?note=a;password=hunter2",
             "`note` seems to hold a password",
@@ -154,7 +163,7 @@ fn a_mistake_is_named_and_no_password_is_shown() {
         assert!(message.contains(expected), "{text}: {message}");
         assert!(!message.contains("hunter2"), "{message}");
     }
-    let options = parse("db://u:hunter2@h?password=hunter2").unwrap();
+    let options = parse("db://u:hunter2@h?password=hunter2&a=b&hunter2=c").unwrap();
     assert!(!format!("{options:?}").contains("hunter2"));
 }
 

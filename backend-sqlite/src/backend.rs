@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::database::{Database, Role};
+use crate::connect::Role;
+use crate::database::Database;
 use crate::session::Session;
 use crate::writer::Inbox;
 use crate::{Error, ErrorKind, Result};

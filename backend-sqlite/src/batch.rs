@@ -15,7 +15,8 @@ use parking_lot::RwLockWriteGuard;
 use rusqlite::{Connection, ErrorCode, ffi};
 use tokio::sync::oneshot;
 
-use crate::database::{Database, Opened};
+use crate::connect::Opened;
+use crate::database::Database;
 use crate::guard::{Actor, Terms};
 use crate::native::{Control, failure};
 use crate::session::{Session, judge, run_closure};

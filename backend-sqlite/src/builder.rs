@@ -9,13 +9,13 @@ use millpond_core::{Settings, block_on};
 use rusqlite::Connection;
 
 use crate::backend::{CorePool, Sqlite};
-use crate::database::{Database, Role, Setup};
-use crate::location::Location;
+use crate::connect::{Hook, Location, Role};
+use crate::database::Database;
 use crate::{Pool, Result};
 
 type CoreBuilder = millpond_core::Builder<Sqlite>;
 
-/// Settings and setup for a [`Pool`] that is yet to be opened.
+/// Settings and hooks for a [`Pool`] that is yet to be opened.
 ///
 /// `min_size` and `max_size` count the readers; the writer is one more. `own_runtime` is on unless
 /// you turn it off, since SQLite needs nothing from your runtime.
@@ -23,7 +23,7 @@ type CoreBuilder = millpond_core::Builder<Sqlite>;
 pub struct Builder {
     location: Result<Location>,
     settings: Settings,
-    setup: Vec<Setup>,
+    after_connect: Vec<Hook>,
 }
 
 impl Builder {
@@ -35,7 +35,7 @@ impl Builder {
         Self {
             location,
             settings,
-            setup: Vec::new(),
+            after_connect: Vec::new(),
         }
     }
 
@@ -46,11 +46,11 @@ impl Builder {
     ///
     /// It runs each time a connection is opened or reset, so a migration belongs on a lease. It
     /// must not set the authorizer, the commit or rollback hook, or the progress handler.
-    pub fn setup(
+    pub fn after_connect(
         mut self,
         hook: impl Fn(&mut Connection) -> rusqlite::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        self.setup.push(Box::new(hook));
+        self.after_connect.push(Box::new(hook));
         self
     }
 
@@ -80,7 +80,7 @@ impl Builder {
             .name(format!("{}.writer", config.name))
             .min_size(config.min_size.min(1))
             .max_size(1);
-        let database = Arc::new(Database::new(self.location?, config, self.setup));
+        let database = Arc::new(Database::new(self.location?, config, self.after_connect));
         let builder = |role| {
             let database = Arc::clone(&database);
             CorePool::builder(Sqlite { database, role })

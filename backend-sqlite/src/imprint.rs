@@ -1,7 +1,7 @@
 //! Notices the functions, collations, modules, hooks and limits that a closure has added or set.
 //!
 //! SQLite announces none of these. It cannot be asked about the hooks, and listing the functions
-//! takes as long as dozens of point reads. But each change shows in a few words of the memory that
+//! takes as long as ten point reads. But each change shows in a few words of the memory that
 //! a connection's handle points to. Which words is learnt once, by making the changes on a scratch
 //! connection. They are only ever compared, so an unforeseen SQLite can at worst have connections
 //! replaced too often or too seldom.

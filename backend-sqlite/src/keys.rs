@@ -7,7 +7,7 @@
 
 use rusqlite::{Connection, ffi};
 
-use crate::database::pragma;
+use crate::connect::pragma;
 use crate::native::{Control, Native, failure};
 
 /// Its rows reach neither `last_insert_rowid` nor an update hook, since they have no rowid.

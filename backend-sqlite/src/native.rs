@@ -60,6 +60,7 @@ pub(crate) struct Native {
     guard: Arc<Guard>,
     /// Whether the busy handler and the rollback hook point to the guard.
     wired: bool,
+    /// `None` only until it has been wired.
     imprint: Option<Imprint>,
 }
 

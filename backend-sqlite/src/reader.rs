@@ -12,7 +12,7 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 use crate::backend::CoreLease;
-use crate::database::Opened;
+use crate::connect::Opened;
 use crate::guard::{Actor, Terms};
 use crate::native::Control;
 use crate::session::{Session, judge, run_closure};

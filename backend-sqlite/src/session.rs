@@ -9,7 +9,8 @@ use millpond_core::Condition;
 use rusqlite::Connection;
 
 use crate::checkpoint::Checkpoints;
-use crate::database::{Database, Opened, Role};
+use crate::connect::{Opened, Role};
+use crate::database::Database;
 use crate::guard::{Actor, Findings, Guard, Terms};
 use crate::native::{Control, Native};
 use crate::ticket::Ticket;

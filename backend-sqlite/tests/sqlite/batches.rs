@@ -171,7 +171,8 @@ async fn adopting_old_orphans_hides_no_neighbours_violation() {
         let mut builder = Pool::builder(if in_memory { ":memory:".into() } else { file });
         if schema == "other" {
             let other = other.to_str().unwrap().to_owned();
-            builder = builder.setup(move |c| c.execute("ATTACH ? AS other", [&other]).map(drop));
+            builder =
+                builder.after_connect(move |c| c.execute("ATTACH ? AS other", [&other]).map(drop));
         }
         let db = builder.open().await.unwrap();
         let orphans = format!(

@@ -132,7 +132,8 @@ async fn a_write_dropped_while_it_waits_for_the_commit_is_withdrawn() {
 #[tokio::test]
 async fn a_write_dropped_while_committing_is_stored_whole() {
     // Without WAL, a reader holds a commit up, and the waiting commit turns new readers away.
-    let db = Db::with(|b| b.setup(|c| c.execute_batch("PRAGMA journal_mode = DELETE"))).await;
+    let db =
+        Db::with(|b| b.after_connect(|c| c.execute_batch("PRAGMA journal_mode = DELETE"))).await;
     let (reader, probe) = (db.outsider(), db.outsider());
     probe.busy_timeout(Duration::ZERO).unwrap();
     reader.execute_batch("BEGIN; SELECT * FROM t").unwrap();

@@ -94,7 +94,8 @@ async fn a_commit_that_the_disk_refuses_is_never_acknowledged() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_full_database_fails_only_the_writes_that_do_not_fit() {
-    let db = Db::with(|b| b.setup(|c| c.execute_batch("PRAGMA max_page_count = 200"))).await;
+    let db =
+        Db::with(|b| b.after_connect(|c| c.execute_batch("PRAGMA max_page_count = 200"))).await;
     let (acknowledged, errors) = write_until_failure(&db, |_| ()).await;
     assert_eq!(errors.len(), 32);
     for error in errors {
@@ -128,7 +129,7 @@ fn unsynced(connection: &mut Connection) -> millpond_sqlite::rusqlite::Result<()
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_log_stays_bounded_while_readers_overlap() {
-    let db = Db::with(|builder| builder.setup(unsynced)).await;
+    let db = Db::with(|builder| builder.after_connect(unsynced)).await;
     let done = Arc::new(AtomicBool::new(false));
     let reader = async |pool: Pool, done: Arc<AtomicBool>, millis| {
         while !done.load(Ordering::Relaxed) {
@@ -148,7 +149,7 @@ async fn the_log_stays_bounded_while_readers_overlap() {
 
 #[tokio::test]
 async fn one_endless_read_pauses_writes_rarely_and_the_log_shrinks_after_it() {
-    let db = Db::with(|builder| builder.setup(unsynced)).await;
+    let db = Db::with(|builder| builder.after_connect(unsynced)).await;
     let outsider = db.outsider();
     outsider.execute_batch("BEGIN; SELECT * FROM t").unwrap();
     let began = Instant::now();

@@ -147,7 +147,7 @@ async fn ordinary_work_costs_no_reset() {
     let opened = Arc::new(AtomicUsize::new(0));
     let counter = opened.clone();
     let db = Db::with(|builder| {
-        builder.max_size(1).setup(move |_| {
+        builder.max_size(1).after_connect(move |_| {
             counter.fetch_add(1, Ordering::Relaxed);
             Ok(())
         })

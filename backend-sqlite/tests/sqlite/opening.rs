@@ -39,9 +39,13 @@ async fn a_url_overrides_the_defaults_and_the_builder_overrides_the_url() {
 async fn setup_reaches_every_connection_and_survives_a_reset() {
     let db = Db::with(|builder| {
         builder
-            .setup(|c| c.execute_batch("PRAGMA page_size = 8192; PRAGMA synchronous = NORMAL"))
-            .setup(|c| c.create_collation("backwards", |a, b| b.cmp(a)))
-            .setup(|c| c.create_scalar_function("seven", 0, FunctionFlags::default(), |_| Ok(7)))
+            .after_connect(|c| {
+                c.execute_batch("PRAGMA page_size = 8192; PRAGMA synchronous = NORMAL")
+            })
+            .after_connect(|c| c.create_collation("backwards", |a, b| b.cmp(a)))
+            .after_connect(|c| {
+                c.create_scalar_function("seven", 0, FunctionFlags::default(), |_| Ok(7))
+            })
     })
     .await;
     let probe = value::<String>(
@@ -61,7 +65,9 @@ async fn setup_reaches_every_connection_and_survives_a_reset() {
 async fn a_bad_setup_fails_the_open_with_its_cause() {
     let folder = TempDir::new().unwrap();
     let open = |hook: fn(&mut Connection) -> rusqlite::Result<()>| {
-        Pool::builder(folder.path().join("a.db")).setup(hook).open()
+        Pool::builder(folder.path().join("a.db"))
+            .after_connect(hook)
+            .open()
     };
     let typo = open(|c| c.execute_batch("PRAGMMA")).await;
     fails(typo, ErrorKind::Hook, "syntax error");

@@ -139,7 +139,9 @@ async fn a_file_that_another_process_has_locked_is_named_on_opening() {
 
 #[tokio::test]
 async fn a_busy_timeout_from_setup_shortens_the_wait() {
-    let db = Db::with(|builder| builder.setup(|c| c.busy_timeout(Duration::from_millis(20)))).await;
+    let db =
+        Db::with(|builder| builder.after_connect(|c| c.busy_timeout(Duration::from_millis(20))))
+            .await;
     let outsider = db.outsider();
     outsider.execute_batch("BEGIN IMMEDIATE").unwrap();
     let write = tokio::time::timeout(AGES, db.write(insert(1))).await;

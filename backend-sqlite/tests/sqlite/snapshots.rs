@@ -137,7 +137,7 @@ async fn an_interrupt_is_not_passed_on_through_a_leaked_statement() {
 #[tokio::test]
 async fn without_a_log_no_read_inherits_a_lock() {
     let journal = sql("PRAGMA journal_mode = DELETE");
-    let db = Db::with(|builder| builder.max_size(1).setup(move |c| journal(c))).await;
+    let db = Db::with(|builder| builder.max_size(1).after_connect(move |c| journal(c))).await;
     for n in 0..TRIES {
         let outsider = db.outsider();
         let write_outside = move |_: &Connection| insert(n)(&outsider);

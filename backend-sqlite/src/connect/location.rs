@@ -227,7 +227,7 @@ fn milliseconds(key: &str, value: &str) -> Result<String> {
 fn unknown_option(key: &str) -> Error {
     invalid(format!(
         "unknown URL option `{key}`; the options are mode, immutable, vfs, cache, busy_timeout, \
-         foreign_keys, journal_mode, synchronous and pool_*, and other pragmas go in `setup`"
+         foreign_keys, journal_mode, synchronous and pool_*, and other pragmas go in `after_connect`"
     ))
 }
 

@@ -151,10 +151,16 @@ impl Options {
                 Err(_) => entry.assign(&mut settings, setting, &entry.value)?,
             }
         }
-        let prefixed = |entry: &mut Entry| entry.key.to_lowercase().starts_with("pool_");
-        for entry in self.0.extract_if(.., prefixed) {
-            let setting = entry.key.to_lowercase();
-            entry.assign(&mut settings, &setting["pool_".len()..], &entry.value)?;
+        for setting in Settings::KEYS {
+            if let Some(entry) = self.take(&[&format!("pool_{setting}")]) {
+                entry.assign(&mut settings, setting, &entry.value)?;
+            }
+        }
+        // What is left is misspelt, and this error lists the right names.
+        for entry in &self.0 {
+            if let Some(unknown) = entry.key.to_lowercase().strip_prefix("pool_") {
+                entry.assign(&mut settings, unknown, &entry.value)?;
+            }
         }
         Ok(settings)
     }

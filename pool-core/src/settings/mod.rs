@@ -132,7 +132,7 @@ macro_rules! define_settings {
         }
 
         impl Settings {
-            const KEYS: &[&str] = &[$(stringify!($key)),+];
+            pub(crate) const KEYS: &[&str] = &[$(stringify!($key)),+];
 
             /// Takes every value that `other` sets, and keeps the others.
             pub fn merge(&mut self, other: Self) {

@@ -173,6 +173,10 @@ fn pool_settings_are_read_under_our_names_and_other_tools() {
     let ours = settings("connection_limit=3&pool_max_size=20&pool_acquire_timeout=5s").unwrap();
     assert_eq!(ours.max_size, Some(20));
     assert_eq!(ours.acquire_timeout, Some(Duration::from_secs(5)));
+    assert_eq!(
+        settings("pool-max-size=20&poolAcquireTimeout=5s").unwrap(),
+        ours
+    );
 
     let theirs = "connection_limit=3&pool_timeout=7&connect_timeout=0&pool_max_conn_lifetime=1h";
     let theirs = settings(theirs).unwrap();

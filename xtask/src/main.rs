@@ -81,8 +81,14 @@ fn demo(arguments: &[&str]) -> Outcome {
 fn sim(arguments: &[&str]) -> Outcome {
     let mut command = cargo("run", ".");
     command.args(["--profile", "sim", "--package", "millpond-sim"]);
-    if arguments.contains(&"--real") {
-        needs::server(Kind::Postgres)?;
+    let mut words = arguments.iter().flat_map(|argument| argument.split('='));
+    if words.any(|word| word == "--real") {
+        // The program itself reports a name that is no server's.
+        words
+            .next()
+            .and_then(Kind::of)
+            .map(needs::server)
+            .transpose()?;
         command.args(["--features", "real"]);
     }
     run(command.arg("--").args(arguments))

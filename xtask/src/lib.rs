@@ -1,1 +1,0 @@
-//! Launches the project's demo, tests, simulation and benchmarks.

@@ -3,3 +3,6 @@
 #![doc = include_str!("backends.md")]
 #![doc = include_str!("moving.md")]
 #![doc = include_str!("settings.md")]
+
+#[cfg(test)]
+mod api;

@@ -92,8 +92,8 @@ impl<E> Error<E> {
         Self::from_parts(kind, message, self.inner.cause.clone())
     }
 
-    /// The same error, as one of another driver.
-    #[doc(hidden)]
+    /// The same error, as one of another driver. It turns the error of [`Health`](crate::Health) or
+    /// [`Settings`](crate::Settings) into a backend's.
     pub fn cast<F>(self) -> Error<F> {
         Error {
             inner: self.inner,

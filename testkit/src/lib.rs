@@ -21,7 +21,6 @@ mod admin;
 #[cfg(feature = "tls")]
 mod certificates;
 mod isolation;
-mod logs;
 mod port;
 mod relay;
 mod server;
@@ -33,7 +32,6 @@ pub use admin::{Admin, Session};
 #[cfg(feature = "tls")]
 pub use certificates::{Authority, Identity};
 pub use isolation::{OwnNetwork, is_second_run, run_again};
-pub use logs::Logs;
 pub use millpond_programs::{Kind, Program, is_root};
 pub use port::Port;
 pub use relay::{Fault, Link, Relay, Times};

@@ -2,10 +2,13 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use millpond_conformance::server::connecting::{
+    ODD_PASSWORD, assert_password_stays_hidden, odd_urls,
+};
 use millpond_mysql::ErrorKind::Unavailable;
 use millpond_mysql::mysql_async::Opts;
 use millpond_mysql::{Credentials, Pool, Target};
-use millpond_testkit::{Kind, Logs, Port, Server};
+use millpond_testkit::{Kind, Server};
 
 use crate::{ask, assert_fails};
 
@@ -13,26 +16,13 @@ use crate::{ask, assert_fails};
 #[ignore = "needs MySQL"]
 async fn odd_passwords_work_as_pasted() {
     let server = Server::shared(Kind::Mysql).await;
-    let (mut account, admin) = (server.new_account().await, server.admin());
-    let password = "p@ss/w:rd?#100% é&=+";
-    admin
-        .execute(&format!(
-            "ALTER USER {} IDENTIFIED BY '{password}'",
-            account.user
-        ))
-        .await;
-    account.password = password.into();
-    let raw = account.url().replace("mysql:", "mariadb:");
-    account.password = password
-        .bytes()
-        .map(|byte| format!("%{byte:02X}"))
-        .collect();
-    let opts = Opts::from_url(&account.url()).unwrap();
-    for target in [
-        format!(" \"{raw}\"\r\n").into(),
-        account.url().into(),
-        Target::from(opts),
-    ] {
+    let account = server.new_account().await;
+    let change = format!("ALTER USER {} IDENTIFIED BY '{ODD_PASSWORD}'", account.user);
+    server.admin().execute(&change).await;
+    let [raw, encoded] = odd_urls(&account);
+    let pasted = format!(" \"{}\"\r\n", raw.replace("mysql:", "mariadb:"));
+    let opts = Opts::from_url(&encoded).unwrap();
+    for target in [Target::from(pasted), encoded.into(), opts.into()] {
         assert_eq!(ask(target, "DATABASE()").await.unwrap(), account.database);
     }
 }
@@ -86,29 +76,20 @@ async fn each_dial_asks_the_provider_whose_errors_reach_the_caller() {
 #[tokio::test]
 #[ignore = "needs MySQL"]
 async fn no_password_reaches_debug_an_error_or_a_log() {
-    let (account, closed) = (Server::shared(Kind::Mysql).await.account(), Port::reserve());
-    let (url, logs) = (account.url(), Logs::collect());
-    let opts = Opts::from_url(&url).unwrap();
-    let mut shown = format!("{:?} {:?}", Target::from(opts), Pool::builder(&url));
-    let pool = Pool::connect(&url).await.unwrap();
-    let (lease, transaction) = (pool.acquire().await.unwrap(), pool.begin().await.unwrap());
-    shown += &format!(
-        "{pool:#?} {lease:#?} {transaction:#?} {:?}",
-        pool.health().await
-    );
-    let failing = [
-        url.replace('@', "-wrong@"),
-        url.replace('@', ""),
-        format!("{url}-missing"),
-        format!("{url}?bogus=1"),
-        account.url_via(closed.addr()),
-    ];
-    for url in failing {
+    let show = async |url: &str| {
+        let (target, builder) = (
+            Target::from(Opts::from_url(url).unwrap()),
+            Pool::builder(url),
+        );
+        let pool = Pool::connect(url).await.unwrap();
+        let (lease, transaction) = (pool.acquire().await.unwrap(), pool.begin().await.unwrap());
+        let health = pool.health().await;
+        format!("{target:?} {builder:?} {pool:#?} {lease:#?} {transaction:#?} {health:?}")
+    };
+    let fail = async |url| {
         let builder = Pool::builder(url).outage_grace(Duration::ZERO);
-        let error = builder.connect().await.unwrap_err();
-        shown += &format!("{error} {error:#?} {:?}", error.driver());
-    }
-    shown += &logs.text();
-    assert!(shown.contains("Access denied") && !logs.text().is_empty());
-    assert!(!shown.contains(&account.password), "{shown}");
+        builder.connect().await.unwrap_err()
+    };
+    let account = Server::shared(Kind::Mysql).await.account();
+    assert_password_stays_hidden(&account, "Access denied", show, fail).await;
 }

@@ -210,7 +210,7 @@ async fn tls_that_rustls_cannot_use_is_passed_over_only_by_the_default_mode() {
         .file("both.pem", identity.certificate + &identity.key)
         .option("ssl-cert", "{folder}/both.pem")
         .option("ssl-key", "{folder}/both.pem");
-    let (server, logs) = (server.start().await, millpond_testkit::Logs::collect());
+    let (server, logs) = (server.start().await, millpond_conformance::Logs::collect());
     let url = server.url();
     assert_eq!(encryption(&url).await.unwrap(), "plain");
     assert!(logs.text().contains("not encrypted"));

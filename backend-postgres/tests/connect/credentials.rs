@@ -2,10 +2,14 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use millpond_conformance::server::connecting::{
+    ODD_PASSWORD, assert_password_stays_hidden, odd_urls,
+};
 use millpond_postgres::ErrorKind::{Rejected, Unavailable};
 use millpond_postgres::{Credentials, Pool, Target};
-use millpond_testkit::{Authority, Kind, Logs, PgBouncer, Port, Server, is_second_run, run_again};
+use millpond_testkit::{Authority, Kind, PgBouncer, Server, is_second_run, run_again};
 
 use crate::{ask, assert_fails};
 
@@ -13,24 +17,14 @@ use crate::{ask, assert_fails};
 #[ignore = "needs PostgreSQL"]
 async fn odd_passwords_work_as_pasted() {
     let server = Server::shared(Kind::Postgres).await;
-    let (mut account, admin) = (server.new_account().await, server.admin());
-    let password = "p@ss/w:rd?#100% é&=+";
-    admin
-        .execute(&format!(
-            "ALTER ROLE {} PASSWORD '{password}'",
-            account.user
-        ))
-        .await;
-    account.password = password.into();
-    let raw = account.url();
-    account.password = password
-        .bytes()
-        .map(|byte| format!("%{byte:02X}"))
-        .collect();
+    let account = server.new_account().await;
+    let change = format!("ALTER ROLE {} PASSWORD '{ODD_PASSWORD}'", account.user);
+    server.admin().execute(&change).await;
+    let [raw, encoded] = odd_urls(&account);
     let (port, user) = (server.addr().port(), &account.user);
-    let keywords = format!("host=127.0.0.1 port={port} user={user} password='{password}'");
+    let keywords = format!("host=127.0.0.1 port={port} user={user} password='{ODD_PASSWORD}'");
     let config: millpond_postgres::tokio_postgres::Config = keywords.parse().unwrap();
-    let texts = [format!(" \"{raw}\"\r\n"), account.url(), keywords];
+    let texts = [format!(" \"{raw}\"\r\n"), encoded, keywords];
     for target in texts.map(Target::from).into_iter().chain([config.into()]) {
         assert_eq!(&ask(target, "user").await.unwrap(), user);
     }
@@ -115,7 +109,7 @@ async fn each_dial_asks_the_provider_whose_errors_reach_the_caller() {
     let vault = Arc::new(Mutex::new(Some(account.password.clone())));
     let source = Arc::clone(&vault);
     let pool = Pool::builder(Target::from(account.url()).option("password", "stale"))
-        .outage_grace(std::time::Duration::ZERO)
+        .outage_grace(Duration::ZERO)
         .credentials(move || {
             let password = source.lock().unwrap().clone();
             let sealed = || io::Error::other("the vault is sealed");
@@ -141,33 +135,19 @@ async fn each_dial_asks_the_provider_whose_errors_reach_the_caller() {
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
 async fn no_password_reaches_debug_an_error_or_a_log() {
-    let (account, closed) = (
-        Server::shared(Kind::Postgres).await.account(),
-        Port::reserve(),
-    );
-    let (url, logs) = (account.url(), Logs::collect());
-    let mut shown = format!("{:?} {:?}", Target::from(&url), Pool::builder(&url));
-    let pool = Pool::connect(&url).await.unwrap();
-    let (lease, transaction) = (pool.acquire().await.unwrap(), pool.begin().await.unwrap());
-    shown += &format!(
-        "{pool:#?} {lease:#?} {transaction:#?} {:?}",
-        pool.health().await
-    );
-    let failing = [
-        url.replace('@', "-wrong@"),
-        url.replace('@', ""),
-        format!("{url}-missing"),
-        format!("{url}?bogus=1"),
-        account.url_via(closed.addr()),
-    ];
-    for url in failing {
-        let builder = Pool::builder(url).outage_grace(std::time::Duration::ZERO);
-        let error = builder.connect().await.unwrap_err();
-        shown += &format!("{error} {error:#?} {:?}", error.driver());
-    }
-    shown += &logs.text();
-    assert!(shown.contains("password authentication failed") && !logs.text().is_empty());
-    assert!(!shown.contains(&account.password), "{shown}");
+    let show = async |url: &str| {
+        let (target, builder) = (Target::from(url), Pool::builder(url));
+        let pool = Pool::connect(url).await.unwrap();
+        let (lease, transaction) = (pool.acquire().await.unwrap(), pool.begin().await.unwrap());
+        let health = pool.health().await;
+        format!("{target:?} {builder:?} {pool:#?} {lease:#?} {transaction:#?} {health:?}")
+    };
+    let fail = async |url| {
+        let builder = Pool::builder(url).outage_grace(Duration::ZERO);
+        builder.connect().await.unwrap_err()
+    };
+    let account = Server::shared(Kind::Postgres).await.account();
+    assert_password_stays_hidden(&account, "password authentication failed", show, fail).await;
 }
 
 #[tokio::test]

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures_util::SinkExt;
-use millpond_postgres::{ErrorKind, Pool};
-use millpond_testkit::{Kind, OwnNetwork, Server, eventually};
-use tokio::time::{Instant, sleep, timeout};
+use millpond_conformance::server::connecting::assert_packet_loss_ends;
+use millpond_postgres::Pool;
+use millpond_testkit::{Kind, OwnNetwork, Server};
+use tokio::time::sleep;
 
 const LIMIT: Duration = Duration::from_secs(30);
 
@@ -22,17 +23,8 @@ async fn a_query_in_flight_fails_within_30_s_of_total_packet_loss() {
     let (early, late) = (pool.acquire().await.unwrap(), pool.acquire().await.unwrap());
     let bulky = pool.acquire().await.unwrap();
     let write = "INSERT INTO t SELECT 1 FROM pg_sleep(600)";
-    let sleeps = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
-    let received = async {
-        let outcome = early.execute(write, &[]).await;
-        (outcome.unwrap_err(), Instant::now())
-    };
-    let never_received = async {
-        eventually("the query runs", async || admin.int(sleeps).await == 1).await;
-        // Lets the delayed acknowledgement through, so that only keepalive can end that query.
-        sleep(Duration::from_millis(500)).await;
-        network.lose_packets(server.addr().port());
-        let lost = Instant::now();
+    let write = async { early.execute(write, &[]).await.unwrap_err() };
+    let later_calls = async {
         // The driver's own method, which the pool does not watch.
         let megabyte = format!("SELECT '{}'", "x".repeat(1 << 20));
         let outcomes = tokio::join!(
@@ -40,14 +32,8 @@ async fn a_query_in_flight_fails_within_30_s_of_total_packet_loss() {
             (*bulky).batch_execute(&megabyte)
         );
         assert!(outcomes.0.is_err() && outcomes.1.is_err());
-        (lost, lost.elapsed())
     };
-    let both = timeout(LIMIT * 3, async { tokio::join!(received, never_received) });
-    let ((error, failed), (lost, unacknowledged)) = both.await.expect("a query hangs");
-    let acknowledged = failed - lost;
-    println!("acknowledged: {acknowledged:.1?}; unacknowledged: {unacknowledged:.1?}; {error}");
-    assert!(acknowledged < LIMIT && unacknowledged < LIMIT);
-    assert_eq!(error.kind(), ErrorKind::OutcomeUnknown);
+    assert_packet_loss_ends(&network, &server, LIMIT, write, later_calls).await;
 
     drop((early, late, bulky));
     network.mend();

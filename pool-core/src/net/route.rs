@@ -1,7 +1,6 @@
 //! One dial: the hosts in turn, each address under its own deadline.
 
 use std::future::Future;
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
@@ -310,7 +309,7 @@ impl Route {
 
     fn maybe_shuffle<T>(&self, items: &mut [T]) {
         if self.shuffled {
-            fastrand::Rng::with_seed(RandomState::new().hash_one(())).shuffle(items);
+            fastrand::shuffle(items);
         }
     }
 }

@@ -81,12 +81,7 @@ impl<'a> Director<'a> {
     }
 
     fn drop_connections(&mut self, fault: &Fault) {
-        for (host, relay) in self
-            .relays
-            .iter()
-            .enumerate()
-            .filter(|&(host, _)| fault.hits(host))
-        {
+        for (host, relay) in hit_by(fault, self.relays) {
             relay.future(Traffic::Hold);
             for (index, link) in relay
                 .links()
@@ -104,12 +99,7 @@ impl<'a> Director<'a> {
 
     /// Applies to every connection of the hosts that `fault` hits, but for those lost for good.
     fn set(&self, fault: &Fault, traffic: Traffic) {
-        for (host, relay) in self
-            .relays
-            .iter()
-            .enumerate()
-            .filter(|&(host, _)| fault.hits(host))
-        {
+        for (host, relay) in hit_by(fault, self.relays) {
             relay.future(traffic);
             for (index, link) in relay.links().iter().enumerate() {
                 if !self.dropped.contains_key(&(host, index)) {
@@ -122,4 +112,10 @@ impl<'a> Director<'a> {
     fn set_future(&self, traffic: Traffic) {
         self.relays.iter().for_each(|relay| relay.future(traffic));
     }
+}
+
+/// The relays of the hosts that `fault` hits, each with its host.
+fn hit_by<'a>(fault: &Fault, relays: &'a [Relay]) -> impl Iterator<Item = (usize, &'a Relay)> {
+    let relays = relays.iter().enumerate();
+    relays.filter(|&(host, _)| fault.hits(host))
 }

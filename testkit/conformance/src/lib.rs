@@ -7,6 +7,7 @@
 #![expect(missing_docs, reason = "a case is documented by its name")]
 
 mod assertions;
+mod logs;
 pub mod pool;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 pub mod server;
@@ -14,6 +15,7 @@ mod subject;
 mod timing;
 
 pub use assertions::{assert_fails, assert_names_option};
+pub use logs::Logs;
 pub use subject::{Lease, Result, Rows, Site, Subject};
 pub use timing::run;
 

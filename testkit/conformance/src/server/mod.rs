@@ -2,6 +2,7 @@
 
 pub mod abandoned;
 mod adapter;
+pub mod connecting;
 pub mod failover;
 pub mod hand_over;
 pub mod lifecycle;

@@ -50,7 +50,7 @@ pub(crate) fn submit<T, E>(
     });
 }
 
-/// Runs `closure` on one snapshot. Only a read with a ticket may find one open, or leave it so.
+/// Runs `closure` on one snapshot. Only a read with a ticket shares it.
 #[inline]
 pub(crate) fn read<T, E: From<Error>>(
     session: &mut Session,
@@ -90,10 +90,12 @@ pub(crate) fn read<T, E: From<Error>>(
         && !(findings.left_state || findings.rolled_back || findings.cancelled)
         && !native.guard().has_seen_savepoint();
     let ended = passes_on || opened.end_read();
-    let dirty = findings.left_state || !ended;
+    let left_state = findings.left_state;
     let result = judge(database, outcome, findings);
     drop(turn);
-    if dirty {
+    if !ended {
+        session.close();
+    } else if left_state {
         session.mark_dirty();
     }
     result?

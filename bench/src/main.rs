@@ -7,6 +7,13 @@
 
 #[cfg(feature = "acquire")]
 mod acquire;
+#[cfg(any(
+    feature = "load",
+    feature = "mysql",
+    feature = "postgres",
+    feature = "sqlite"
+))]
+mod callers;
 mod chart;
 #[cfg(feature = "faults")]
 mod faults;

@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use millpond_core::BoxFuture;
 use millpond_testkit::{Authority, Fault, Kind, Relay, Server};
 use tokio::runtime::Runtime;
 
+use crate::callers;
 use crate::harness::Round;
 
 /// Every pool's size.
@@ -168,34 +169,12 @@ impl<'a> Callers<'a> {
         } = self;
         let pool = Arc::new(runtime.block_on(open));
         Box::new(move |length| {
-            let began = Instant::now();
-            let caller = |number: usize| {
-                let pool = Arc::clone(&pool);
-                runtime.spawn(async move {
-                    let (mut latencies, mut last) = (Vec::new(), Instant::now());
-                    // Callers keep to different rows, so that none waits for another's lock.
-                    for turn in (number as i64..).step_by(count) {
-                        let id = turn * 7_919 % ROWS;
-                        call(&pool, Call { shape, id }).await;
-                        let now = Instant::now();
-                        latencies.push(now - std::mem::replace(&mut last, now));
-                        if now >= began + length {
-                            break;
-                        }
-                    }
-                    latencies
-                })
-            };
-            let callers: Vec<_> = (0..count).map(caller).collect();
-            let each = callers
-                .into_iter()
-                .map(|task| runtime.block_on(task).unwrap());
-            let latencies: Vec<_> = each.flatten().collect();
-            Round {
-                operations: latencies.len() as u64,
-                elapsed: began.elapsed(),
-                latencies,
-            }
+            // Callers keep to different rows, so that none waits for another's lock.
+            let finish = callers::start(runtime, &pool, count, length, move |pool, turn| {
+                let id = turn * 7_919 % ROWS;
+                call(pool, Call { shape, id })
+            });
+            finish()
         })
     }
 }

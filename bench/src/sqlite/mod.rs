@@ -3,14 +3,15 @@
 mod pools;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millpond_sqlite::rusqlite::Connection;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use tokio::task::JoinHandle;
 
 use self::pools::{Deadpool, Millpond, Pool, R2d2, Sqlx, select};
+use crate::callers;
 use crate::harness::{self, Bench, Case, Round};
 
 const ROUND: Duration = Duration::from_millis(200);
@@ -27,48 +28,49 @@ enum Call {
     Write,
 }
 
+/// So many tasks that each repeat a call.
 #[derive(Clone, Copy)]
-struct Load {
-    call: Call,
-    tasks: usize,
-    /// Tasks that run slow reads meanwhile, and are not counted.
-    slow_tasks: usize,
-}
+struct Tasks(usize, Call);
+
+/// The tasks that are measured, and those that run beside them.
+type Load = (Tasks, Tasks);
 
 pub fn run(bench: &mut Bench) {
     let runtime = &harness::runtime();
-    let point = Call::Read(POINT);
-    for (name, call, tasks, slow_tasks, target) in [
-        ("point read, 64 tasks", point, 64, 0, Some(2.5)),
-        ("point read, 1 task", point, 1, 0, Some(2.)),
+    let [point, range, slow] = [POINT, RANGE, SLOW].map(|sql| move |n| Tasks(n, Call::Read(sql)));
+    let (write, none) = (|n| Tasks(n, Call::Write), slow(0));
+    for (name, load, target) in [
+        ("point read, 64 tasks", (point(64), none), Some(2.5)),
+        ("point read, 1 task", (point(1), none), Some(2.)),
         (
             "point read, 60 tasks beside 4 slow ones",
-            point,
-            60,
-            4,
+            (point(60), slow(4)),
             None,
         ),
-        ("point read, 1 task beside 1 slow one", point, 1, 1, None),
+        (
+            "slow read, 4 tasks beside 60 quick ones",
+            (slow(4), point(60)),
+            None,
+        ),
+        (
+            "point read, 1 task beside 1 slow one",
+            (point(1), slow(1)),
+            None,
+        ),
         (
             "range read of 2,000 rows, 64 tasks",
-            Call::Read(RANGE),
-            64,
-            0,
+            (range(64), none),
             None,
         ),
-        ("durable write, 64 tasks", Call::Write, 64, 0, Some(20.)),
-        ("durable write, 1 task", Call::Write, 1, 0, Some(1.)),
+        ("durable write, 64 tasks", (write(64), none), Some(20.)),
+        ("durable write, 1 task", (write(1), none), Some(1.)),
     ] {
-        let load = Load {
-            call,
-            tasks,
-            slow_tasks,
-        };
         // deadpool-sqlite can be dropped only inside a runtime.
         let _inside = runtime.enter();
         bench.case(name, ROUND, |case| {
             // With more than one connection, the peers' writers would sleep on each other's locks.
-            let size = if matches!(call, Call::Write) { 1 } else { SIZE };
+            let writes = matches!(load, (Tasks(_, Call::Write), _));
+            let size = if writes { 1 } else { SIZE };
             // Four is deadpool's default size on two cores.
             case.contender("millpond", on_tasks::<Millpond>(runtime, SIZE, load))
                 .contender("deadpool-sqlite", on_tasks::<Deadpool>(runtime, size, load))
@@ -142,53 +144,36 @@ fn database() -> (TempDir, PathBuf) {
     (folder, path)
 }
 
-fn ids(start: usize) -> impl Iterator<Item = i64> {
-    (start as i64 * 100..).map(|n| n * 7919 % ROWS)
+fn id_for(turn: i64) -> i64 {
+    turn * 7919 % ROWS
 }
 
-fn on_tasks<P: Pool>(runtime: &Runtime, size: usize, load: Load) -> impl FnMut(Duration) -> Round {
+fn on_tasks<P: Pool>(
+    runtime: &Runtime,
+    size: usize,
+    (measured, beside): Load,
+) -> impl FnMut(Duration) -> Round {
     let (folder, path) = database();
-    let pool = runtime.block_on(P::open(&path, size));
+    let pool = Arc::new(runtime.block_on(P::open(&path, size)));
     move |length| {
         let _kept = &folder;
-        let began = Instant::now();
-        let start = |call, count| -> Vec<_> {
-            let caller = |task| runtime.spawn(repeat(pool.clone(), call, task, began + length));
-            (0..count).map(caller).collect()
+        let start = |Tasks(count, call)| {
+            callers::start(runtime, &pool, count, length, move |pool, turn| {
+                Box::pin(make(pool, call, id_for(turn)))
+            })
         };
-        let slow = start(Call::Read(SLOW), load.slow_tasks);
-        let finish = |task: JoinHandle<_>| runtime.block_on(task).unwrap();
-        let each: Vec<Vec<Duration>> = start(load.call, load.tasks)
-            .into_iter()
-            .map(finish)
-            .collect();
-        let elapsed = began.elapsed();
-        slow.into_iter().map(finish).for_each(drop);
-        let latencies = each.concat();
-        Round {
-            operations: latencies.len() as u64,
-            elapsed,
-            latencies,
-        }
+        let finish_beside = start(beside);
+        let round = start(measured)();
+        finish_beside();
+        round
     }
 }
 
-async fn repeat(pool: impl Pool, call: Call, task: usize, until: Instant) -> Vec<Duration> {
-    let mut latencies = Vec::new();
-    let mut began = Instant::now();
-    for id in ids(task) {
-        match call {
-            Call::Read(sql) => assert!(pool.select(sql, id).await >= id),
-            Call::Write => pool.insert(id).await,
-        }
-        let ended = Instant::now();
-        latencies.push(ended - began);
-        if ended >= until {
-            break;
-        }
-        began = ended;
+async fn make(pool: &impl Pool, call: Call, id: i64) {
+    match call {
+        Call::Read(sql) => assert!(pool.select(sql, id).await >= id),
+        Call::Write => pool.insert(id).await,
     }
-    latencies
 }
 
 fn on_this_thread<R: FnMut(i64) -> i64 + 'static>(
@@ -199,7 +184,7 @@ fn on_this_thread<R: FnMut(i64) -> i64 + 'static>(
     let mut read = open(&path);
     Box::new(move |length| {
         let _kept = &folder;
-        let (began, mut round, mut ids) = (Instant::now(), Round::default(), ids(0));
+        let (began, mut round, mut ids) = (Instant::now(), Round::default(), (0..).map(id_for));
         while round.elapsed < length {
             for id in ids.by_ref().take(BETWEEN_CLOCK_READS) {
                 assert_eq!(read(id), 3 * id);

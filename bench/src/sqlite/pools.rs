@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 const DURABLE: &str = "PRAGMA synchronous = FULL";
 const INSERT: &str = "INSERT INTO events (n) VALUES (?)";
 
-pub trait Pool: Clone + Send + Sync + 'static {
+pub trait Pool: Send + Sync + 'static {
     async fn open(path: &Path, size: usize) -> Self;
     /// Runs a query that takes one integer and gives one.
     fn select(&self, sql: &'static str, n: i64) -> impl Future<Output = i64> + Send;

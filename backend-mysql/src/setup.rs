@@ -12,14 +12,22 @@ use crate::Error;
 use crate::fault::{Failure, crossed_reply, failure};
 use crate::job::result_sets;
 use crate::link::nonce;
-use crate::statements::{self, INITIAL_COLUMNS, STANDING_COLUMNS, SURVEY_COLUMNS};
+use crate::statements::{self, INITIAL_COLUMNS, LIKENESS_COLUMN, STANDING_COLUMNS, SURVEY_COLUMNS};
 
 /// A session as it was when dialled.
 pub(crate) struct Baseline {
-    /// The statements that follow each reset.
+    /// The `SET` that makes it so again.
     set_up: String,
+    /// Whether a reset has been seen to need that `SET`. Under most servers' defaults none does.
+    needs_set_up: bool,
     standing: Standing,
+    /// The session's likeness when it was last seen to be in order, and its survey then.
+    likeness: Option<Value>,
+    survey: Survey,
 }
+
+/// The columns of a full report.
+const FULL: &[&str] = &[LIKENESS_COLUMN, SURVEY_COLUMNS, STANDING_COLUMNS];
 
 #[derive(PartialEq)]
 struct Standing {
@@ -32,12 +40,18 @@ struct Standing {
 struct Report(std::vec::IntoIter<Value>);
 
 impl Report {
-    /// Runs `first`, and reads the session's survey, its standing and any `more` columns.
-    async fn after(conn: &mut Conn, first: &str, more: &[&str]) -> Result<Self, Failure> {
+    /// Runs any `first` statement, and reads `columns` in a reply that is proved to be its own.
+    async fn after(
+        conn: &mut Conn,
+        first: Option<&str>,
+        columns: &[&str],
+    ) -> Result<Self, Failure> {
         let nonce = nonce();
-        let echo = statements::echo(nonce);
-        let columns = [&[&*echo, SURVEY_COLUMNS, STANDING_COLUMNS], more].concat();
-        let sql = format!("{first}; {}", columns.join(", "));
+        let select = format!("{}, {}", statements::echo(nonce), columns.join(", "));
+        let sql = match first {
+            Some(first) => format!("{first}; {select}"),
+            None => select,
+        };
         let mut sets = result_sets(conn, &sql).await.map_err(failure)?;
         let mut report = Self::of(sets.pop().and_then(|mut rows| rows.pop()));
         if report.next() != Some(nonce) {
@@ -100,22 +114,41 @@ impl Baseline {
         conn: &mut Conn,
         from_url: &str,
     ) -> Result<(Self, Survey), Failure> {
-        let mut report =
-            Report::after(conn, &statements::set_up(from_url), &[INITIAL_COLUMNS]).await?;
-        let (survey, standing) = (report.survey(), report.standing());
+        let (set_up, columns) = (statements::set_up(from_url), [FULL, &[INITIAL_COLUMNS]]);
+        let mut report = Report::after(conn, Some(&set_up), &columns.concat()).await?;
+        let (likeness, survey, standing) = (report.next(), report.survey(), report.standing());
         let [sql_mode, time_zone] = [(); 2].map(|()| report.next().unwrap_or(Value::NULL));
-        let set_up = statements::set_up_again(from_url, [&sql_mode, &time_zone]);
-        Ok((Self { set_up, standing }, survey))
+        let baseline = Self {
+            set_up: statements::set_up_again(from_url, [&sql_mode, &time_zone]),
+            needs_set_up: false,
+            standing,
+            likeness,
+            survey,
+        };
+        Ok((baseline, survey))
     }
 
-    /// Two round trips, and a third if a role or a database has to be undone.
-    pub(crate) async fn restore(&self, conn: &mut Conn) -> Result<Survey, Failure> {
+    /// Two round trips, and more if the session then differs from what it was.
+    pub(crate) async fn restore(&mut self, conn: &mut Conn) -> Result<Survey, Failure> {
         if !conn.reset().await.map_err(failure)? {
             return Err(beyond_repair("the server is too old to reset a session"));
         }
         run_driver_setup(conn).await.map_err(failure)?;
-        let mut report = Report::after(conn, &self.set_up, &[]).await?;
-        let (survey, mut standing) = (report.survey(), report.standing());
+        let set_up = self.needs_set_up.then_some(&*self.set_up);
+        let mut report = Report::after(conn, set_up, &[LIKENESS_COLUMN]).await?;
+        if report.next() == self.likeness {
+            return Ok(self.survey);
+        }
+        self.mend(conn).await
+    }
+
+    async fn mend(&mut self, conn: &mut Conn) -> Result<Survey, Failure> {
+        let mut report = Report::after(conn, Some(&self.set_up), FULL).await?;
+        let (likeness, survey, mut standing) = (report.next(), report.survey(), report.standing());
+        if standing == self.standing {
+            self.needs_set_up |= likeness == self.likeness;
+            (self.likeness, self.survey) = (likeness, survey);
+        }
         if let Some(role) = &self.standing.role
             && standing.role != self.standing.role
         {

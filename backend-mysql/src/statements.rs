@@ -20,6 +20,14 @@ pub(crate) const STANDING_COLUMNS: &str = "CURRENT_USER(), DATABASE(), \
 /// What the server's `init_connect` commonly sets. A reset does not run that again.
 pub(crate) const INITIAL_COLUMNS: &str = "@@session.sql_mode, @@session.time_zone";
 
+/// In one value, all that may differ after a reset and matters. The server's time goes mostly by
+/// the column.
+pub(crate) const LIKENESS_COLUMN: &str = "JSON_ARRAY(CURRENT_USER(), DATABASE(), \
+    @@character_set_client, @@character_set_results, @@collation_connection, @@autocommit, \
+    @@completion_type, @@sql_mode, @@time_zone, @@wait_timeout, @@read_only, @@innodb_read_only \
+    /*M! , @@tx_read_only, CURRENT_ROLE() */ /*!50720 , @@transaction_read_only */ \
+    /*!80000 , CURRENT_ROLE() */) AS s";
+
 /// Tells one server from another, and from itself after a restart. The high bits of a short UUID
 /// are the second in which the server started.
 const SERVER_COLUMNS: &str = "@@hostname, @@port, UUID_SHORT() >> 24, CURRENT_USER()";

@@ -197,11 +197,11 @@ impl Driver for Postgres {
                     row => row,
                 };
                 let row = row.map_err(failure)?;
-                if let Ok(Some(deallocations)) = row.try_get(3) {
-                    link.client
-                        .batch_execute(deallocations)
-                        .await
-                        .map_err(failure)?;
+                let left_prepared: Vec<&str> = row.try_get(3).unwrap_or_default();
+                if !left_prepared.is_empty() {
+                    let each = left_prepared.into_iter().map(statements::deallocate);
+                    let sql = each.collect::<Vec<_>>().join("; ");
+                    link.client.batch_execute(&sql).await.map_err(failure)?;
                 }
                 let text = |column| row.try_get(column).ok().flatten();
                 (connection.survey_of(text(0), text(1)), row.try_get(2).ok())

@@ -41,14 +41,7 @@ macro_rules! queries {
             sql: &'a str,
             params: &'a [&'a (dyn ToSql + Sync)],
         ) -> impl Future<Output = Result<u64, Error>> + Send + 'a {
-            let ($this, $request) = (
-                self,
-                Query {
-                    sql,
-                    params,
-                    keep: 0,
-                },
-            );
+            let ($this, $request) = (self, Query::new(sql, params, 0));
             $run.map_ok(|answer: Answer| answer.count)
         }
 
@@ -59,14 +52,7 @@ macro_rules! queries {
             sql: &'a str,
             params: &'a [&'a (dyn ToSql + Sync)],
         ) -> impl Future<Output = Result<Vec<Row>, Error>> + Send + 'a {
-            let ($this, $request) = (
-                self,
-                Query {
-                    sql,
-                    params,
-                    keep: usize::MAX,
-                },
-            );
+            let ($this, $request) = (self, Query::new(sql, params, usize::MAX));
             $run.map_ok(|answer: Answer| answer.rows)
         }
 
@@ -77,14 +63,7 @@ macro_rules! queries {
             sql: &'a str,
             params: &'a [&'a (dyn ToSql + Sync)],
         ) -> impl Future<Output = Result<Row, Error>> + Send + 'a {
-            let ($this, $request) = (
-                self,
-                Query {
-                    sql,
-                    params,
-                    keep: 2,
-                },
-            );
+            let ($this, $request) = (self, Query::new(sql, params, 2));
             $run.map(|answer| answer.and_then(Answer::exactly_one))
         }
 
@@ -95,14 +74,7 @@ macro_rules! queries {
             sql: &'a str,
             params: &'a [&'a (dyn ToSql + Sync)],
         ) -> impl Future<Output = Result<Option<Row>, Error>> + Send + 'a {
-            let ($this, $request) = (
-                self,
-                Query {
-                    sql,
-                    params,
-                    keep: 2,
-                },
-            );
+            let ($this, $request) = (self, Query::new(sql, params, 2));
             $run.map(|answer| answer.and_then(Answer::at_most_one))
         }
 

@@ -21,6 +21,7 @@ use tokio_postgres::{CancelToken, Column};
 
 use crate::fault::{Failure, failure};
 use crate::link::Link;
+use crate::statements::deallocate;
 use crate::statements::pooled::{self, Hold};
 
 /// What one connection through a pooler has to remember.
@@ -91,7 +92,7 @@ impl Pooler {
         }
         // One message, so that the pooler cannot move on in between.
         let mut undo = vec![hold.undo.to_owned()];
-        undo.extend(lookups.iter().map(|(name, _)| pooled::deallocate(name)));
+        undo.extend(lookups.iter().map(|(name, _)| deallocate(name)));
         let undo = undo.join("; ");
         link.client.batch_execute(&undo).await.map_err(broken)?;
         Ok(learned.map(|(types, _)| types))

@@ -15,10 +15,10 @@ use crate::fault::{Failure, failure, failure_to_bind};
 
 /// One statement with its parameters.
 pub(crate) struct Query<'a> {
-    pub(crate) sql: &'a str,
-    pub(crate) params: &'a [&'a (dyn ToSql + Sync)],
+    sql: &'a str,
+    params: &'a [&'a (dyn ToSql + Sync)],
     /// How many rows to keep. The rest are read too, since an error may follow them.
-    pub(crate) keep: usize,
+    keep: usize,
 }
 
 pub(crate) struct Answer {
@@ -64,7 +64,11 @@ impl Request<Postgres> for Query<'_> {
     }
 }
 
-impl Query<'_> {
+impl<'a> Query<'a> {
+    pub(crate) fn new(sql: &'a str, params: &'a [&'a (dyn ToSql + Sync)], keep: usize) -> Self {
+        Self { sql, params, keep }
+    }
+
     async fn start_unnamed(&self, client: &Client, types: &[Type]) -> Result<RowStream, Failure> {
         let (expected, given) = (types.len(), self.params.len());
         if expected != given {

@@ -69,10 +69,15 @@ pub(crate) const AFTER_RESET: &str = concat!(
     "SELECT ",
     survey_columns!(),
     ", $1::int8, \
-     (SELECT pg_catalog.string_agg(pg_catalog.format('DEALLOCATE %I', name), '; ') \
-      FROM pg_catalog.pg_prepared_statements WHERE from_sql), \
-     pg_catalog.pg_advisory_unlock_all()::text"
+     ARRAY(SELECT pg_catalog.quote_ident(name) FROM pg_catalog.pg_prepared_statements \
+           WHERE from_sql), \
+     pg_catalog.pg_advisory_unlock_all()"
 );
+
+/// `name` is already quoted, if it has to be.
+pub(crate) fn deallocate(name: &str) -> String {
+    format!("DEALLOCATE {name}")
+}
 
 /// Fails only in a failed transaction.
 pub(crate) const PROBE: &str = "SELECT 1";
@@ -153,10 +158,6 @@ pub(crate) mod pooled {
          FROM pg_catalog.pg_prepared_statements \
          WHERE NOT from_sql AND name ~ '^s[0-9]+$' AND prepare_time >= pg_catalog.now() \
          AND parameter_types = '{oid}' AND statement LIKE '%FROM pg_catalog.pg_%'";
-
-    pub(crate) fn deallocate(name: &str) -> String {
-        format!("DEALLOCATE {name}")
-    }
 
     /// Ends a reset, where there is no session to restore: the survey and a nonce.
     pub(crate) fn reset(nonce: i64) -> String {

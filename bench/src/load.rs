@@ -11,8 +11,9 @@ use millpond_testkit::Kind;
 use serde_json::json;
 
 use crate::harness::{self, Bench, Round};
-use crate::server::{Callers, Database, Path, Shape};
+use crate::server::{Callers, Database, Path};
 
+const ROUND: Duration = Duration::from_millis(750);
 const SELECT: &str = "SELECT price FROM items WHERE id = ?";
 const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = ?";
 static FAILURES: AtomicU64 = AtomicU64::new(0);
@@ -36,20 +37,15 @@ pub fn run(bench: &mut Bench) {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     });
-    let length = Duration::from_secs(if bench.options.quick { 1 } else { 3 });
+    let rounds = if bench.options.quick { 1 } else { 5 };
     let measure = |name, count, mut work: Box<dyn FnMut(Duration) -> Round + '_>| {
-        work(length / 4);
+        work(ROUND);
         most_sessions.store(0, Relaxed);
-        let round = work(length);
-        print(bench, name, count, round, most_sessions.load(Relaxed));
+        let rounds = (0..rounds).map(|_| Figures::of(work(ROUND))).collect();
+        print(bench, name, count, rounds, most_sessions.load(Relaxed));
     };
     for count in [50, 200] {
-        let shape = Shape::Point;
-        let callers = Callers {
-            runtime,
-            count,
-            shape,
-        };
+        let callers = Callers::of_point_selects(runtime, count);
         let builder = Pool::builder(format!("{url}?ssl-mode=DISABLED"));
         let pool = async { builder.min_size(20).max_size(50).connect().await.unwrap() };
         let pooled = callers.on(pool, |pool, call| {
@@ -77,23 +73,46 @@ pub fn run(bench: &mut Bench) {
     sampler.abort();
 }
 
-fn print(bench: &Bench, name: &str, callers: usize, mut round: Round, sessions: usize) {
-    round.latencies.sort_unstable();
-    let mean = round.latencies.iter().sum::<Duration>() / round.latencies.len() as u32;
-    let p99 = round.latencies[round.latencies.len() * 99 / 100];
-    let per_second = round.per_second();
+struct Figures {
+    per_second: f64,
+    mean: Duration,
+    p99: Duration,
+}
+
+impl Figures {
+    fn of(mut round: Round) -> Self {
+        round.latencies.sort_unstable();
+        let calls = round.latencies.len();
+        Self {
+            per_second: round.per_second(),
+            mean: round.latencies.iter().sum::<Duration>() / calls as u32,
+            p99: round.latencies[calls * 99 / 100],
+        }
+    }
+
+    fn tail(&self) -> f64 {
+        self.p99.div_duration_f64(self.mean)
+    }
+}
+
+/// Prints the round with the median tail, and the worst tail.
+fn print(bench: &Bench, name: &str, callers: usize, mut rounds: Vec<Figures>, sessions: usize) {
+    rounds.sort_by(|a, b| a.tail().total_cmp(&b.tail()));
+    let (median, worst) = (&rounds[rounds.len() / 2], rounds[rounds.len() - 1].tail());
+    let (per_second, mean, p99) = (median.per_second, median.mean, median.p99);
     let failures = FAILURES.swap(0, Relaxed);
     if bench.options.json {
         let (mean, p99) = (mean.as_secs_f64(), p99.as_secs_f64());
         let row = json!({
             "suite": "load", "case": name, "callers": callers, "per_second": per_second,
-            "mean_seconds": mean, "p99_seconds": p99, "most_sessions": sessions, "failures": failures,
+            "mean_seconds": mean, "p99_seconds": p99, "worst_p99_over_mean": worst,
+            "most_sessions": sessions, "failures": failures,
         });
         return println!("{row}");
     }
     println!(
         "load: {callers:>3} callers, {name:8} {per_second:>7.0}/s  mean {mean:>7.1?}  p99 {p99:>7.1?} \
-         ({:.1}x the mean)  at most {sessions:>3} sessions  {failures} failed",
-        p99.div_duration_f64(mean),
+         ({:.1}x the mean, at worst {worst:.1}x)  at most {sessions:>3} sessions  {failures} failed",
+        median.tail(),
     );
 }

@@ -1,24 +1,25 @@
 //! Every way to run a query on MySQL.
 
-use std::time::Duration;
+use std::sync::Mutex;
 
 use millpond_core::BoxFuture;
 use millpond_mysql::Pool;
 use millpond_mysql::mysql_async::prelude::Queryable;
 use millpond_mysql::mysql_async::{self, Conn, TxOpts};
 use millpond_testkit::Kind;
-use tokio::sync::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::harness::{self, Bench, Case};
 use crate::server::{
-    CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, figure, kept_by_a_million,
+    Call, Callers, Database, Path, SIZE, Shape, each_case, figure, kept_by_a_million,
     sqlx_contenders,
 };
 
-const ROUND: Duration = Duration::from_millis(100);
 const POINT: &str = "SELECT price FROM items WHERE id = ?";
 const TABLE: &str = "SELECT price FROM items WHERE id > -1 - ?";
 const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = ?";
+const STEPS: [&str; 3] = [POINT, UPDATE, POINT];
+const TUNED: &[&str] = &["mysql_async, tuned", "sqlx, tuned"];
 
 sqlx_contenders!(sqlx::MySql);
 
@@ -69,10 +70,10 @@ impl Address {
         mysql_async::Pool::from_url(url).unwrap()
     }
 
-    async fn connections(&self) -> Vec<Mutex<Conn>> {
+    async fn connections(&self) -> Vec<Conn> {
         let mut connections = Vec::new();
         for _ in 0..SIZE {
-            connections.push(Mutex::new(Conn::from_url(&self.driver_url).await.unwrap()));
+            connections.push(Conn::from_url(&self.driver_url).await.unwrap());
         }
         connections
     }
@@ -82,30 +83,17 @@ pub fn run(bench: &mut Bench) {
     let runtime = &harness::runtime();
     let _inside = runtime.enter();
     let database = runtime.block_on(Database::start(Kind::Mysql));
-    for &(name, shape, count, path) in CASES {
-        let (callers, to) = (
-            Callers {
-                runtime,
-                count,
-                shape,
-            },
-            Address::new(&database, path),
-        );
-        bench.case(name, ROUND, |case| match shape {
+    each_case(bench, runtime, |case, callers, path, is_headline| {
+        let to = Address::new(&database, path);
+        match callers.shape {
             Shape::Transaction => transactions(case, callers, &to),
+            Shape::Text => texts(case, callers, &to),
             Shape::Raw => raw_leases(case, callers, &to),
-            _ => selects(case, callers, &to, name == HEADLINE),
-        });
-    }
-    let (count, shape) = (200, Shape::Point);
-    let (callers, to) = (
-        Callers {
-            runtime,
-            count,
-            shape,
-        },
-        Address::new(&database, Path::Loopback),
-    );
+            _ => selects(case, callers, &to, is_headline),
+        }
+    });
+    let callers = Callers::of_point_selects(runtime, 200);
+    let to = Address::new(&database, Path::Loopback);
     figure(bench, "mysql: KiB kept after a million calls", || {
         kept_by_a_million(callers.on(to.millpond(), |pool, call| select!(call, pool)))
     });
@@ -115,62 +103,90 @@ fn on_drivers_pool(pool: &mysql_async::Pool, call: Call) -> BoxFuture<'_, ()> {
     select!(call, pool.get_conn().await.unwrap())
 }
 
-fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headline: bool) {
-    let defaults = &["mysql_async", "sqlx"];
-    case.contender(
-        "millpond",
-        callers.on(to.millpond(), |pool, call| select!(call, pool)),
-    )
-    .contender(
-        "mysql_async",
-        callers.on(to.drivers_pool(false), on_drivers_pool),
-    )
-    .contender(
-        "mysql_async, tuned",
-        callers.on(to.drivers_pool(true), on_drivers_pool),
-    )
-    .contender("sqlx", callers.on(open_sqlx(&to.url, false), sqlx_select))
-    .contender(
-        "sqlx, tuned",
-        callers.on(open_sqlx(&to.url, true), sqlx_select),
-    )
-    .compare("millpond", defaults, is_headline.then_some(2.))
-    .compare("millpond", &["mysql_async, tuned", "sqlx, tuned"], None);
-    if is_headline || callers.count == SIZE {
-        // With as many callers as connections, each caller's ids fall on one connection.
-        let one_each = Callers {
-            count: SIZE,
-            ..callers
-        };
-        let bare = one_each.on(to.connections(), |connections, call| {
-            select!(
-                call,
-                connections[call.id as usize % SIZE].try_lock().unwrap()
-            )
-        });
-        case.contender("bare connections", bare).compare(
-            "millpond",
-            &["bare connections"],
-            is_headline.then_some(0.95),
+fn add_drivers_pool<'a>(
+    case: &mut Case<'a>,
+    callers: Callers<'a>,
+    to: &Address,
+    work: for<'p> fn(&'p mysql_async::Pool, Call) -> BoxFuture<'p, ()>,
+) {
+    case.contender("mysql_async", callers.on(to.drivers_pool(false), work))
+        .contender(
+            "mysql_async, tuned",
+            callers.on(to.drivers_pool(true), work),
         );
-    }
-    if !is_headline {
-        return;
-    }
+}
+
+fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headline: bool) {
+    let pool = callers.on(to.millpond(), |pool, call| select!(call, pool));
     let read = callers.on(to.millpond(), |pool, call| select!(call, pool.read()));
     let lease = callers.on(to.millpond(), |pool, call| {
         select!(call, pool.acquire().await.unwrap())
     });
-    case.contender("millpond read()", read)
-        .contender("millpond lease", lease);
-    for ours in ["millpond read()", "millpond lease"] {
-        case.compare(ours, defaults, Some(2.))
-            .compare(ours, &["bare connections"], Some(0.95));
+    let target = |ratio| is_headline.then_some(ratio);
+    let has_bare = is_headline || callers.count == SIZE;
+    for (ours, work) in [
+        ("millpond", pool),
+        ("millpond read()", read),
+        ("millpond lease", lease),
+    ] {
+        case.contender(ours, work)
+            .compare(ours, &["mysql_async", "sqlx"], target(2.))
+            .compare(ours, TUNED, None);
+        if has_bare {
+            case.compare(ours, &["bare connections"], target(0.95));
+        }
+    }
+    add_drivers_pool(case, callers, to, on_drivers_pool);
+    add_sqlx(case, callers, &to.url, sqlx_select);
+    if has_bare {
+        add_bare_connections(case, callers, to);
     }
 }
 
-fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+fn add_bare_connections<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+    // With as many callers as connections, each caller's ids fall on one connection.
+    let one_each = Callers::of_point_selects(callers.runtime, SIZE);
+    let connections = async {
+        let each = to.connections().await.into_iter();
+        each.map(tokio::sync::Mutex::new).collect::<Vec<_>>()
+    };
+    let owned = one_each.on(connections, |connections, call| {
+        let own = &connections[call.id as usize % SIZE];
+        select!(call, own.try_lock().unwrap())
+    });
+    // The least that sharing can cost: a semaphore and a stack, with no deadline and no guarantee.
+    let stack = async { (Semaphore::new(SIZE), Mutex::new(to.connections().await)) };
+    let shared = callers.on(stack, |(turns, idle), call| {
+        Box::pin(async move {
+            let _turn = turns.acquire().await.unwrap();
+            let mut connection = idle.lock().unwrap().pop().unwrap();
+            let prices: Vec<i64> = connection.exec(POINT, (call.id,)).await.unwrap();
+            call.verify(prices);
+            idle.lock().unwrap().push(connection);
+        })
+    });
+    case.contender("bare connections", owned)
+        .contender("bare connections, shared", shared)
+        .compare("bare connections, shared", &["bare connections"], None);
+}
+
+fn texts<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
     let ours = callers.on(to.millpond(), |pool, call| {
+        Box::pin(async move { call.verify(pool.query::<i64, _>(call.text()).await.unwrap()) })
+    });
+    case.contender("millpond", ours);
+    add_drivers_pool(case, callers, to, |pool, call| {
+        Box::pin(async move {
+            let mut connection = pool.get_conn().await.unwrap();
+            call.verify(connection.query::<i64, _>(call.text()).await.unwrap());
+        })
+    });
+    add_sqlx(case, callers, &to.url, sqlx_text);
+    case.compare("millpond", TUNED, None);
+}
+
+fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+    let closure = callers.on(to.millpond(), |pool, call| {
         Box::pin(async move {
             let done = pool.transaction(async move |tx| {
                 tx.exec_drop(POINT, (call.id,)).await?;
@@ -180,22 +196,29 @@ fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
             done.await.unwrap();
         })
     });
-    let drivers = callers.on(to.drivers_pool(true), |pool, call| {
+    let guard = callers.on(to.millpond(), |pool, call| {
         Box::pin(async move {
-            let mut tx = pool.start_transaction(TxOpts::default()).await.unwrap();
-            for sql in [POINT, UPDATE, POINT] {
+            let mut tx = pool.begin().await.unwrap();
+            for sql in STEPS {
                 tx.exec_drop(sql, (call.id,)).await.unwrap();
             }
             tx.commit().await.unwrap();
         })
     });
-    case.contender("millpond", ours)
-        .contender("mysql_async, tuned", drivers)
-        .contender(
-            "sqlx, tuned",
-            callers.on(open_sqlx(&to.url, true), sqlx_transaction),
-        )
-        .compare("millpond", &["mysql_async, tuned", "sqlx, tuned"], Some(1.));
+    case.contender("millpond", closure)
+        .contender("millpond begin()", guard);
+    add_drivers_pool(case, callers, to, |pool, call| {
+        Box::pin(async move {
+            let mut tx = pool.start_transaction(TxOpts::default()).await.unwrap();
+            for sql in STEPS {
+                tx.exec_drop(sql, (call.id,)).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        })
+    });
+    add_sqlx(case, callers, &to.url, sqlx_transaction);
+    case.compare("millpond", TUNED, Some(1.))
+        .compare("millpond begin()", TUNED, None);
 }
 
 /// sqlx has no reset.

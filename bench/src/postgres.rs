@@ -1,7 +1,6 @@
 //! Every way to run a query on PostgreSQL.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bb8_postgres::PostgresConnectionManager;
 use deadpool_postgres::{Manager, ManagerConfig, RecyclingMethod};
@@ -16,14 +15,15 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::harness::{self, Bench, Case};
 use crate::server::{
-    CASES, Call, Callers, Database, HEADLINE, Path, SIZE, Shape, figure, kept_by_a_million,
+    Call, Callers, Database, Path, ROUND, SIZE, Shape, each_case, figure, kept_by_a_million,
     sqlx_contenders,
 };
 
-const ROUND: Duration = Duration::from_millis(100);
 const POINT: &str = "SELECT price FROM items WHERE id = $1";
 const TABLE: &str = "SELECT price FROM items WHERE id > -1 - $1::int8";
 const UPDATE: &str = "UPDATE items SET sold = sold + 1 WHERE id = $1";
+const STEPS: [&str; 3] = [POINT, UPDATE, POINT];
+const TUNED: &[&str] = &["deadpool, tuned", "sqlx, tuned"];
 
 sqlx_contenders!(sqlx::Postgres);
 
@@ -95,30 +95,17 @@ pub fn run(bench: &mut Bench) {
     let _inside = runtime.enter();
     let database = runtime.block_on(Database::start(Kind::Postgres));
     runtime.block_on(database.server.admin().execute("VACUUM ANALYZE items"));
-    for &(name, shape, count, path) in CASES {
-        let (callers, to) = (
-            Callers {
-                runtime,
-                count,
-                shape,
-            },
-            Address::new(&database, path),
-        );
-        bench.case(name, ROUND, |case| match shape {
+    each_case(bench, runtime, |case, callers, path, is_headline| {
+        let to = Address::new(&database, path);
+        match callers.shape {
             Shape::Transaction => transactions(case, callers, &to),
+            Shape::Text => texts(case, callers, &to),
             Shape::Raw => raw_leases(case, callers, &to),
-            _ => selects(case, callers, &to, name == HEADLINE),
-        });
-    }
-    let (count, shape) = (100, Shape::Point);
-    let (callers, to) = (
-        Callers {
-            runtime,
-            count,
-            shape,
-        },
-        Address::new(&database, Path::Tls),
-    );
+            _ => selects(case, callers, &to, is_headline),
+        }
+    });
+    let callers = Callers::of_point_selects(runtime, 100);
+    let to = Address::new(&database, Path::Tls);
     bench.case("against no pool, with TLS, 100 callers", ROUND, |case| {
         let direct = async { (to.url.parse::<Config>().unwrap(), to.tls.clone()) };
         let unpooled = callers.on(direct, |(config, tls), call| {
@@ -134,10 +121,7 @@ pub fn run(bench: &mut Bench) {
             .compare("millpond", &["a connection a query"], Some(25.));
     });
 
-    let callers = Callers {
-        count: 200,
-        ..callers
-    };
+    let callers = Callers::of_point_selects(runtime, 200);
     let to = Address::new(&database, Path::Loopback);
     figure(bench, "postgres: KiB kept after a million calls", || {
         kept_by_a_million(callers.on(to.millpond(), |pool, call| match call.id % 8 {
@@ -216,23 +200,11 @@ fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headl
             select!(call, pool.get().await.unwrap())
         }),
     )
-    .contender("deadpool, tuned", callers.on(deadpool(), tuned))
-    .contender("sqlx", callers.on(open_sqlx(&to.url, false), sqlx_select))
-    .contender(
-        "sqlx, tuned",
-        callers.on(open_sqlx(&to.url, true), sqlx_select),
-    )
-    .compare(
-        "millpond read()",
-        &["deadpool, tuned", "sqlx, tuned"],
-        target(2.),
-    )
-    .compare("millpond", &["deadpool", "sqlx"], target(2.))
-    .compare(
-        "millpond",
-        &["deadpool, tuned", "sqlx, tuned"],
-        target(0.95),
-    );
+    .contender("deadpool, tuned", callers.on(deadpool(), tuned));
+    add_sqlx(case, callers, &to.url, sqlx_select);
+    case.compare("millpond read()", TUNED, target(2.))
+        .compare("millpond", &["deadpool", "sqlx"], target(2.))
+        .compare("millpond", TUNED, target(0.95));
     if callers.shape == Shape::Fresh {
         let typed = callers.on(to.millpond(), |pool, call| {
             Box::pin(async move {
@@ -241,28 +213,38 @@ fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headl
                 call.verify(prices(rows.unwrap()));
             })
         });
-        case.contender("millpond query_typed", typed).compare(
-            "millpond query_typed",
-            &["deadpool, tuned", "sqlx, tuned"],
-            None,
-        );
+        case.contender("millpond query_typed", typed)
+            .compare("millpond query_typed", TUNED, None);
     }
+    let lease = callers.on(to.millpond(), |pool, call| {
+        select!(call, pool.acquire().await.unwrap())
+    });
+    case.contender("millpond lease", lease)
+        .compare("millpond lease", &["deadpool", "sqlx"], target(2.))
+        .compare("millpond lease", TUNED, target(0.95));
     if is_headline {
-        let lease = callers.on(to.millpond(), |pool, call| {
-            select!(call, pool.acquire().await.unwrap())
-        });
         let bb8 = callers.on(to.bb8(), |pool, call| {
             select!(call, pool.get().await.unwrap())
         });
-        case.contender("millpond lease", lease)
-            .contender("bb8", bb8)
-            .compare("millpond lease", &["deadpool", "sqlx", "bb8"], Some(2.))
-            .compare(
-                "millpond lease",
-                &["deadpool, tuned", "sqlx, tuned"],
-                Some(0.95),
-            );
+        case.contender("bb8", bb8);
     }
+}
+
+/// `batch_execute` returns no rows to verify.
+fn texts<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+    let ours = callers.on(to.millpond(), |pool, call| {
+        Box::pin(async move { pool.batch_execute(&call.text()).await.unwrap() })
+    });
+    let deadpool = callers.on(to.deadpool(RecyclingMethod::Fast), |pool, call| {
+        Box::pin(async move {
+            let client = pool.get().await.unwrap();
+            client.batch_execute(&call.text()).await.unwrap();
+        })
+    });
+    case.contender("millpond", ours)
+        .contender("deadpool", deadpool);
+    add_sqlx(case, callers, &to.url, sqlx_text);
+    case.compare("millpond", &["deadpool", "sqlx", "sqlx, tuned"], None);
 }
 
 fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
@@ -280,20 +262,39 @@ fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
         Box::pin(async move {
             let mut client = pool.get().await.unwrap();
             let tx = client.transaction().await.unwrap();
-            for sql in [POINT, UPDATE, POINT] {
+            for sql in STEPS {
                 let statement = tx.prepare_cached(sql).await.unwrap();
                 tx.execute(&statement, &[&call.id]).await.unwrap();
             }
             tx.commit().await.unwrap();
         })
     });
+    let uncached = callers.on(to.deadpool(RecyclingMethod::Fast), |pool, call| {
+        Box::pin(async move {
+            let mut client = pool.get().await.unwrap();
+            let tx = client.transaction().await.unwrap();
+            for sql in STEPS {
+                tx.execute(sql, &[&call.id]).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        })
+    });
+    let guard = callers.on(to.millpond(), |pool, call| {
+        Box::pin(async move {
+            let tx = pool.begin().await.unwrap();
+            for sql in STEPS {
+                tx.execute(sql, &[&call.id]).await.unwrap();
+            }
+            tx.commit().await.unwrap();
+        })
+    });
     case.contender("millpond", ours)
-        .contender("deadpool, tuned", deadpool)
-        .contender(
-            "sqlx, tuned",
-            callers.on(open_sqlx(&to.url, true), sqlx_transaction),
-        )
-        .compare("millpond", &["deadpool, tuned", "sqlx, tuned"], Some(1.));
+        .contender("millpond begin()", guard)
+        .contender("deadpool", uncached)
+        .contender("deadpool, tuned", deadpool);
+    add_sqlx(case, callers, &to.url, sqlx_transaction);
+    case.compare("millpond", TUNED, Some(1.))
+        .compare("millpond begin()", TUNED, None);
 }
 
 /// sqlx and bb8 have no reset.

@@ -22,6 +22,8 @@ pub enum Shape {
     Point,
     /// The same, in SQL that is never repeated.
     Fresh,
+    /// The same, sent as text with no parameter.
+    Text,
     /// The whole table.
     Table,
     /// A select, an update and a select.
@@ -39,7 +41,8 @@ pub enum Path {
 }
 
 /// The name of each case, and what it does. The targets are set for `HEADLINE`.
-pub const CASES: &[(&str, Shape, usize, Path)] = &[
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+const CASES: &[(&str, Shape, usize, Path)] = &[
     ("point select, 1 caller", Shape::Point, 1, Path::Loopback),
     ("point select, 8 callers", Shape::Point, 8, Path::Loopback),
     (HEADLINE, Shape::Point, 200, Path::Loopback),
@@ -62,6 +65,7 @@ pub const CASES: &[(&str, Shape, usize, Path)] = &[
         200,
         Path::Loopback,
     ),
+    ("SQL as text, 200 callers", Shape::Text, 200, Path::Loopback),
     ("100,000 rows, 2 callers", Shape::Table, 2, Path::Loopback),
     (
         "transaction, 200 callers",
@@ -76,7 +80,26 @@ pub const CASES: &[(&str, Shape, usize, Path)] = &[
         Path::Loopback,
     ),
 ];
-pub const HEADLINE: &str = "point select, 200 callers";
+const HEADLINE: &str = "point select, 200 callers";
+pub const ROUND: Duration = Duration::from_millis(100);
+
+/// Runs every case. `enter` adds the contenders, and is told whether the case is the headline one.
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+pub fn each_case<'a>(
+    bench: &mut crate::harness::Bench,
+    runtime: &'a Runtime,
+    enter: impl Fn(&mut crate::harness::Case<'a>, Callers<'a>, Path, bool),
+) {
+    for &(name, shape, count, path) in CASES {
+        let callers = Callers {
+            shape,
+            ..Callers::of_point_selects(runtime, count)
+        };
+        bench.case(name, ROUND, |case| {
+            enter(case, callers, path, name == HEADLINE);
+        });
+    }
+}
 
 /// One call to make.
 #[derive(Clone, Copy)]
@@ -96,6 +119,10 @@ impl Call {
             }
             _ => point.into(),
         }
+    }
+
+    pub fn text(self) -> String {
+        format!("SELECT price FROM items WHERE id = {}", self.id)
     }
 
     /// A contender that skipped its work would show here.
@@ -156,6 +183,15 @@ pub struct Callers<'a> {
 }
 
 impl<'a> Callers<'a> {
+    pub fn of_point_selects(runtime: &'a Runtime, count: usize) -> Self {
+        let shape = Shape::Point;
+        Self {
+            runtime,
+            count,
+            shape,
+        }
+    }
+
     /// The work of one contender: `call` on the pool that `open` gives.
     pub fn on<P: Send + Sync + 'static>(
         self,
@@ -223,6 +259,16 @@ macro_rules! sqlx_contenders {
                 .unwrap()
         }
 
+        fn add_sqlx<'a>(
+            case: &mut Case<'a>,
+            callers: Callers<'a>,
+            url: &str,
+            work: for<'p> fn(&'p Sqlx, Call) -> BoxFuture<'p, ()>,
+        ) {
+            case.contender("sqlx", callers.on(open_sqlx(url, false), work))
+                .contender("sqlx, tuned", callers.on(open_sqlx(url, true), work));
+        }
+
         fn sqlx_select(pool: &Sqlx, call: Call) -> BoxFuture<'_, ()> {
             Box::pin(async move {
                 let query = sqlx::query_scalar(sqlx::AssertSqlSafe(call.sql(POINT, TABLE)));
@@ -230,10 +276,17 @@ macro_rules! sqlx_contenders {
             })
         }
 
+        fn sqlx_text(pool: &Sqlx, call: Call) -> BoxFuture<'_, ()> {
+            Box::pin(async move {
+                let rows = sqlx::raw_sql(sqlx::AssertSqlSafe(call.text())).fetch_all(pool);
+                call.verify(rows.await.unwrap().iter().map(|row| sqlx::Row::get(row, 0)));
+            })
+        }
+
         fn sqlx_transaction(pool: &Sqlx, call: Call) -> BoxFuture<'_, ()> {
             Box::pin(async move {
                 let mut tx = pool.begin().await.unwrap();
-                for sql in [POINT, UPDATE, POINT] {
+                for sql in STEPS {
                     sqlx::query(sql)
                         .bind(call.id)
                         .execute(&mut *tx)

@@ -266,3 +266,17 @@ async fn setup_that_would_hold_back_writes_is_refused() {
         assert_fails(db.connect().await, ErrorKind::Config, "autocommit");
     }
 }
+
+#[tokio::test]
+async fn a_call_that_waits_its_turn_holds_little() {
+    let db = Pool::builder("mysql://app@127.0.0.1/shop")
+        .min_size(0)
+        .lazy()
+        .unwrap();
+    let sizes = [
+        size_of_val(&db.exec_drop("", ())),
+        size_of_val(&db.read().exec_drop("", ())),
+        size_of_val(&db.acquire()),
+    ];
+    assert!(sizes.iter().all(|&bytes| bytes <= 17), "{sizes:?}");
+}

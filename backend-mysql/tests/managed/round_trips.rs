@@ -1,5 +1,5 @@
-use millpond_mysql::Pool;
 use millpond_mysql::mysql_async::prelude::*;
+use millpond_mysql::{Pool, Validation};
 use millpond_testkit::eventually;
 
 use crate::support::Fixture;
@@ -84,4 +84,22 @@ async fn each_kind_of_use_costs_the_fewest_round_trips() {
     for (what, cost, expected) in costs {
         assert_eq!(cost, expected, "{what}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a MySQL server"]
+async fn a_session_that_differs_from_the_servers_defaults_is_reset_in_as_few() {
+    let fixture = Fixture::new().await;
+    let target = fixture.target().option("time_zone", "+05:00");
+    let db = Pool::builder(target)
+        .max_size(1)
+        .validation(Validation::Never);
+    let db = db.connect().await.unwrap();
+    let raw = async || {
+        let mut lease = db.acquire().await.unwrap();
+        let zone = lease.raw().query_first("SELECT @@time_zone").await.unwrap();
+        assert_eq!(zone, Some("+05:00".to_owned()));
+    };
+    raw().await;
+    assert_eq!(warm_cost(&fixture, &db, raw).await, 3);
 }

@@ -227,3 +227,17 @@ async fn setup_that_would_hold_back_writes_is_refused() {
         "left a transaction open",
     );
 }
+
+#[tokio::test]
+async fn a_call_that_waits_its_turn_holds_little() {
+    let db = Pool::builder("postgres://app@127.0.0.1/shop")
+        .min_size(0)
+        .lazy()
+        .unwrap();
+    let sizes = [
+        size_of_val(&db.query("", &[])),
+        size_of_val(&db.read().query("", &[])),
+        size_of_val(&db.acquire()),
+    ];
+    assert!(sizes.iter().all(|&bytes| bytes <= 17), "{sizes:?}");
+}

@@ -4,6 +4,7 @@
 //! writers keep their turn, and reads that keep the server busy still spread over every connection.
 
 use std::num::NonZeroUsize;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -15,7 +16,6 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::pool::Site;
-use super::rules::Place;
 use super::trip::Trip;
 use super::{Driver, Outcome, Pool, Request, Session, SqlBackend};
 use crate::classing::Access;
@@ -67,9 +67,10 @@ fn micros(took: Duration) -> u32 {
 }
 
 /// One read's part in a convoy.
-struct Seat<'a, D: Driver> {
+pub(super) struct Seat<'a, D: Driver> {
     departure: Shared<Departure<D>>,
     cost: Arc<Cost>,
+    arrived: Instant,
     /// `None` for the member that the place in line was taken for.
     passenger: Option<Passenger<'a, SqlBackend<D>>>,
 }
@@ -110,37 +111,36 @@ impl<D: Driver> Pool<D> {
             && request.is_prepared()
     }
 
-    /// Runs a read in a convoy if it may join one. Whatever goes wrong there, it runs again alone.
-    pub(super) async fn read_in_crowd<R: Request<D>>(
+    /// Waits with the convoy and runs the read in it. Whatever goes wrong there, the read is to
+    /// continue alone, and has spent that much of its time in line.
+    pub(super) async fn travel<R: Request<D>>(
         &self,
+        seat: &mut Seat<'_, D>,
         request: &R,
-        site: Site,
-    ) -> Outcome<R::Output, D> {
-        let arrived = Instant::now();
-        let core: &crate::Pool<_> = self;
-        let mut acquire = core.acquire();
-        if let Some(seat) = self.board(request.sql(), arrived, site) {
-            let trip = match seat.departure.await {
-                Err(error) if seat.passenger.is_none() => return Err(error),
-                // The others came later, so each asks for itself and gets an error true of it.
-                trip => trip.ok().flatten(),
-            };
-            let departed = Instant::now();
-            if let Some(trip) = trip {
-                if let Some(passenger) = seat.passenger {
-                    passenger.carried();
-                }
-                if let Some(outcome) = trip.ride(request, &seat.cost, departed).await {
-                    return outcome;
-                }
-                self.context().count_retry();
-            }
-            acquire = core.acquire_after(departed - arrived);
+    ) -> ControlFlow<Outcome<R::Output, D>, Duration> {
+        let trip = match (&mut seat.departure).await {
+            Err(error) if seat.passenger.is_none() => return Break(Err(error)),
+            // The others came later, so each asks for itself and gets an error true of it.
+            Err(_) | Ok(None) => return Continue(seat.arrived.elapsed()),
+            Ok(Some(trip)) => trip,
+        };
+        if let Some(passenger) = seat.passenger.take() {
+            passenger.carried();
         }
-        Box::pin(self.run(request, Place::Read, acquire.at(site), site)).await
+        let departed = Instant::now();
+        let Some(outcome) = Box::pin(trip.ride(request, &seat.cost, departed)).await else {
+            self.context().count_retry();
+            return Continue(departed - seat.arrived);
+        };
+        Break(outcome)
     }
 
-    fn board(&self, sql: &str, now: Instant, site: Site) -> Option<Seat<'_, D>> {
+    /// A seat in the convoy that is boarding, or in a new one, if the read may share.
+    pub(super) fn join_convoy(&self, request: &impl Request<D>, site: Site) -> Option<Seat<'_, D>> {
+        if !self.could_pipeline(request) {
+            return None;
+        }
+        let (sql, now) = (request.sql(), Instant::now());
         let mut platform = self.backend().0.station.0.lock();
         let cost = Arc::clone(platform.costs.get(sql)?);
         let work = cost.0.load(Relaxed);
@@ -160,6 +160,7 @@ impl<D: Driver> Pool<D> {
             return Some(Seat {
                 departure,
                 cost,
+                arrived: now,
                 passenger,
             });
         }
@@ -174,6 +175,7 @@ impl<D: Driver> Pool<D> {
         Some(Seat {
             departure,
             cost,
+            arrived: now,
             passenger,
         })
     }

@@ -1,8 +1,10 @@
 //! Managed calls on a pool and on a lease.
 
 use std::fmt;
+use std::ops::ControlFlow::{Break, Continue};
 use std::ops::Deref;
 use std::panic::Location;
+use std::pin::Pin;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
@@ -34,8 +36,12 @@ impl<D: Driver> Pool<D> {
     ) -> impl Future<Output = Outcome<R::Output, D>> + Send {
         let site = Location::caller();
         async move {
-            self.run(&request, Place::Pool, self.0.acquire().at(site), site)
-                .await
+            let mut acquire = self.0.acquire().at(site);
+            if self.must_search() && self.may_write(request.sql()) {
+                Box::pin(acquire.after(self.search())).await;
+            }
+            let lease = (&mut acquire).await?;
+            self.run(lease, &request, Place::Pool, site).await
         }
     }
 
@@ -47,11 +53,15 @@ impl<D: Driver> Pool<D> {
     ) -> impl Future<Output = Outcome<R::Output, D>> + Send {
         let site = Location::caller();
         async move {
-            if self.could_pipeline(&request) {
-                return Box::pin(self.read_in_crowd(&request, site)).await;
-            }
-            self.run(&request, Place::Read, self.0.acquire().at(site), site)
-                .await
+            let acquire = match self.join_convoy(&request, site) {
+                None => self.0.acquire(),
+                Some(ref mut seat) => match self.travel(seat, &request).await {
+                    Break(outcome) => return outcome,
+                    Continue(waited) => self.acquire_after(waited),
+                },
+            };
+            let lease = acquire.at(site).await?;
+            self.run(lease, &request, Place::Read, site).await
         }
     }
 
@@ -129,41 +139,41 @@ impl<D: Driver> Pool<D> {
         Ok(Lease(lease))
     }
 
-    /// Makes a call on the connection that `acquire` gives, and on others where that is safe.
-    pub(super) async fn run<'a, R: Request<D>>(
-        &'a self,
+    /// Makes a call on `lease`, and on other connections where that is safe. Boxed, so that the
+    /// many callers in line do not each hold room for a running call.
+    fn run<R: Request<D>>(
+        &self,
+        lease: crate::Lease<SqlBackend<D>>,
         request: &R,
         place: Place,
-        mut acquire: Acquire<'a, SqlBackend<D>>,
         site: Site,
-    ) -> Outcome<R::Output, D> {
-        if place == Place::Pool && self.must_search() && self.may_write(request.sql()) {
-            Box::pin(acquire.after(self.search())).await;
-        }
-        let mut tries = 1;
-        loop {
-            let lease = Lease(acquire.await?);
-            let began = (place == Place::Read && self.could_pipeline(request)).then(Instant::now);
-            // Boxed, so that the many callers in line do not each hold room for a running call.
-            let outcome = Box::pin(lease.0.call(request, place)).await;
-            if let Some(began) = began {
-                lease.0.note_read(request.sql(), began.elapsed());
+    ) -> Pin<Box<impl Future<Output = Outcome<R::Output, D>> + Send>> {
+        let mut lease = Lease(lease);
+        Box::pin(async move {
+            let mut tries = 1;
+            loop {
+                let is_timed = place == Place::Read && self.could_pipeline(request);
+                let began = is_timed.then(Instant::now);
+                let outcome = lease.0.call(request, place).await;
+                if let Some(began) = began {
+                    lease.0.note_read(request.sql(), began.elapsed());
+                }
+                match outcome {
+                    Ok(output) => return Ok(output),
+                    Err(refusal) if refusal.repeatable && tries < MOST_TRIES => {}
+                    Err(refusal) => return Err(lease.explain(refusal.error)),
+                }
+                let pause = lease.0.shared.pause(self.context(), tries);
+                drop(lease);
+                self.context().count_retry();
+                // A server that is going down takes a moment to end every session.
+                if tries > 1 {
+                    sleep(pause).await;
+                }
+                tries += 1;
+                lease = Lease(self.0.acquire().at(site).await?);
             }
-            match outcome {
-                Ok(output) => return Ok(output),
-                Err(refusal) if refusal.repeatable && tries < MOST_TRIES => {}
-                Err(refusal) => return Err(lease.explain(refusal.error)),
-            }
-            let pause = lease.0.shared.pause(self.context(), tries);
-            drop(lease);
-            self.context().count_retry();
-            // A server that is going down takes a moment to end every session.
-            if tries > 1 {
-                Box::pin(sleep(pause)).await;
-            }
-            tries += 1;
-            acquire = self.0.acquire().at(site);
-        }
+        })
     }
 
     fn may_write(&self, sql: &str) -> bool {

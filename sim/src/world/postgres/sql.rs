@@ -91,7 +91,13 @@ impl Plan {
             Operation::Identify => vec![Type::TEXT; 4],
             Operation::Look => vec![Type::TEXT; 5],
             Operation::AfterReset => {
-                vec![Type::TEXT, Type::TEXT, Type::INT8, Type::TEXT, Type::TEXT]
+                vec![
+                    Type::TEXT,
+                    Type::TEXT,
+                    Type::INT8,
+                    Type::TEXT_ARRAY,
+                    Type::VOID,
+                ]
             }
             _ => Vec::new(),
         }

@@ -220,6 +220,9 @@ impl<D: Driver> Backend for SqlBackend<D> {
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
         };
+        if state.marks.raw {
+            self.0.search_in_background(&state.role, &session.context);
+        }
         state.line = Line::Quiet;
         state.marks = Marks::default();
         state.leave_transaction();
@@ -277,9 +280,8 @@ impl<D: Driver> Backend for SqlBackend<D> {
     fn inspect(&self, session: &mut Session<D>) -> Inspection {
         let inspection = session.inspect();
         let State { marks, role, .. } = session.state.get_mut();
-        // Raw access hides its errors. The reset finds a demotion, but tells nothing of a stand-in.
-        if marks.raw && role.was_writable == Some(false) && role.bare.read_only {
-            self.0.demotion.write_refused(role, &session.context);
+        if marks.raw {
+            self.0.demotion.raw_access_ended(role);
         }
         inspection
     }

@@ -7,6 +7,9 @@
 //! stand-ins go on serving reads. After one refuses a write, callers that may write first wait for a
 //! search, which is one dial over the spare connection. Only if that finds a writable server are the
 //! stand-ins replaced.
+//!
+//! Raw access hides its errors, so each use of a stand-in counts as a refusal. Raw readers would pay
+//! for that for ever, so once searches have failed for a while, theirs run in the background.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -22,6 +25,10 @@ use crate::Context;
 
 /// The least time between two searches.
 const SEARCH_PACE: Duration = Duration::from_millis(200);
+/// How long searches may fail before raw access stops making callers wait for them...
+const RAW_GRACE: Duration = Duration::from_secs(5);
+/// ...and the least time between two of its searches from then on.
+const BACKGROUND_PACE: Duration = Duration::from_secs(1);
 
 /// What a pool knows about its server's role.
 #[derive(Default)]
@@ -36,13 +43,16 @@ pub(super) struct Demotion {
     /// How many of those came before a search that has ended.
     searched: AtomicU64,
     /// Held through each search. Its queue keeps callers in order.
-    last_search: Arc<Mutex<Option<Search>>>,
+    turn: Arc<Mutex<()>>,
+    /// Held by the one background search that has not begun yet.
+    booking: Arc<Mutex<()>>,
+    history: parking_lot::Mutex<History>,
 }
 
-#[derive(Clone, Copy)]
-struct Search {
-    began: Instant,
-    failed: bool,
+#[derive(Default)]
+struct History {
+    last_began: Option<Instant>,
+    failing_since: Option<Instant>,
 }
 
 impl Demotion {
@@ -62,7 +72,11 @@ impl Demotion {
     /// Retires every connection, unless those of this `generation` already are. `true` if it did.
     pub(super) fn retire(&self, generation: u64, context: &Context) -> bool {
         let next = (self.generation).compare_exchange(generation, generation + 1, Relaxed, Relaxed);
-        next.inspect(|_| context.retire_all()).is_ok()
+        if next.is_ok() {
+            self.history.lock().failing_since = None;
+            context.retire_all();
+        }
+        next.is_ok()
     }
 
     /// Takes note of a read-only error on a session in this `role`.
@@ -70,8 +84,38 @@ impl Demotion {
         if role.was_writable == Some(true) {
             self.doubts.fetch_add(1, Relaxed);
             context.suspect_all();
-        } else if self.expects_writes.load(Relaxed) && role.generation == self.generation() {
+        } else if self.is_stand_in(role) {
             self.refusals.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Takes note of raw access as its lease ends, before any next caller comes.
+    pub(super) fn raw_access_ended(&self, role: &Role) {
+        if self.may_have_refused(role) && !self.has_long_failed() {
+            self.refusals.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn is_stand_in(&self, role: &Role) -> bool {
+        role.was_writable == Some(false)
+            && self.expects_writes.load(Relaxed)
+            && role.generation == self.generation()
+    }
+
+    /// A session that only the user's setup made read-only would be no better elsewhere.
+    fn may_have_refused(&self, role: &Role) -> bool {
+        role.bare.read_only && self.is_stand_in(role)
+    }
+
+    fn has_long_failed(&self) -> bool {
+        let since = self.history.lock().failing_since;
+        since.is_some_and(|since| since.elapsed() >= RAW_GRACE)
+    }
+
+    async fn keep_pace(&self, pace: Duration) {
+        let last_began = self.history.lock().last_began;
+        if let Some(last_began) = last_began {
+            sleep_until(last_began + pace).await;
         }
     }
 }
@@ -88,7 +132,7 @@ impl<D: Driver> Pool<D> {
     pub(super) async fn search(&self) {
         let (shared, context) = (Arc::clone(&self.backend().0), self.context().clone());
         let refusals = shared.demotion.refusals.load(Relaxed);
-        let mut turn = Arc::clone(&shared.demotion.last_search).lock_owned().await;
+        let turn = Arc::clone(&shared.demotion.turn).lock_owned().await;
         if shared.demotion.searched.load(Relaxed) >= refusals || self.is_closed() {
             return;
         }
@@ -96,7 +140,7 @@ impl<D: Driver> Pool<D> {
         // next caller would be in line first.
         let (give_back, given_back) = oneshot::channel();
         self.context().spawn_errand(async move {
-            *turn = Some(shared.search(*turn, &context).await);
+            shared.search(&context).await;
             give_back.send(turn)
         });
         let _ = given_back.await;
@@ -104,11 +148,31 @@ impl<D: Driver> Pool<D> {
 }
 
 impl<D: Driver> Shared<D> {
-    async fn search(&self, last: Option<Search>, context: &Context) -> Search {
-        if let Some(last) = last {
-            sleep_until(last.began + SEARCH_PACE).await;
+    /// Books a search that nobody waits for, if raw access in this `role` calls for one.
+    pub(super) fn search_in_background(self: &Arc<Self>, role: &Role, context: &Context) {
+        let demotion = &self.demotion;
+        if demotion.may_have_refused(role)
+            && demotion.has_long_failed()
+            && let Ok(booking) = Arc::clone(&demotion.booking).try_lock_owned()
+        {
+            let (shared, own_context) = (Arc::clone(self), context.clone());
+            context.spawn_errand(async move {
+                shared.demotion.keep_pace(BACKGROUND_PACE).await;
+                let _turn = shared.demotion.turn.lock().await;
+                drop(booking);
+                if shared.demotion.has_long_failed() {
+                    shared.search(&own_context).await;
+                }
+            });
         }
-        let (demotion, began) = (&self.demotion, Instant::now());
+    }
+
+    /// Its caller holds the turn.
+    async fn search(&self, context: &Context) {
+        let demotion = &self.demotion;
+        demotion.keep_pace(SEARCH_PACE).await;
+        let began = Instant::now();
+        demotion.history.lock().last_began = Some(began);
         let (mut refusals, generation) = (demotion.refusals.load(Relaxed), demotion.generation());
         // One more round to wait for the spare connection, and one to close it.
         let limit = context.config().connect_timeout * (self.driver.dial_rounds() + 2);
@@ -118,16 +182,11 @@ impl<D: Driver> Shared<D> {
             // Those that came meanwhile are answered too.
             refusals = demotion.refusals.load(Relaxed);
             tracing::info!(target: "millpond", pool, "found a writable server");
-        } else if failed && last.is_none_or(|last| !last.failed) {
-            tracing::warn!(
-                target: "millpond",
-                pool,
-                "no server is writable, so leases, transactions and writes wait for a search for \
-                 one; a pool that only reads from several hosts should set `target_session_attrs`"
-            );
+        } else if failed && demotion.history.lock().failing_since.is_none() {
+            demotion.history.lock().failing_since = Some(began);
+            tracing::warn!(target: "millpond", pool, "no server is writable");
         }
         demotion.searched.store(refusals, Relaxed);
-        Search { began, failed }
     }
 
     async fn reaches_writable(&self, context: &Context) -> bool {

@@ -9,6 +9,10 @@ use super::view::{Calm, View};
 use crate::records::{Connection, Outcome, Request, Time};
 use crate::scenario::Action;
 
+/// The limits that `docs/guarantees.md` states for raw writes.
+const RAW_GRACE: Duration = Duration::from_secs(5);
+const BACKGROUND_PACE: Duration = Duration::from_secs(1);
+
 /// How one host came back from a fault.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Recovery {
@@ -67,12 +71,24 @@ fn failures_in_a_row<'a>(view: &View<'a>, calm: &Calm) -> Vec<&'a Request> {
 }
 
 /// The pool does not see a raw write refused. It learns of the demotion from the reset that follows.
+/// Once it has long found no writable server, it learns of one from a search in the background.
 fn known_to_pool(view: &View<'_>, failure: &Request) -> Time {
-    match (failure.action, failure.outcome) {
-        (Action::RawBegin, Outcome::ReadOnly) => {
-            failure.ended + 4 * view.scenario.network.round_trip()
+    if (failure.action, failure.outcome) != (Action::RawBegin, Outcome::ReadOnly) {
+        return failure.ended;
+    }
+    let earlier = view.requests.iter().rev().map(|&(_, request)| request);
+    let searching = earlier
+        .filter(|request| request.ended <= failure.ended)
+        .take_while(|request| request.outcome != Outcome::Ok || request.action.rows() == 0)
+        .filter(|r| {
+            r.action == Action::RawBegin && r.outcome != Outcome::Ok
+                || r.outcome == Outcome::ReadOnly
+        });
+    match searching.last() {
+        Some(first) if first.ended + RAW_GRACE <= failure.ended => {
+            failure.ended + BACKGROUND_PACE + view.longest_dial()
         }
-        _ => failure.ended,
+        _ => failure.ended + 4 * view.scenario.network.round_trip(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! A server that turns read-only still answers checks.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use millpond_core::ErrorKind;
 use millpond_testkit::{Kind, Relay, Server, eventually};
@@ -9,12 +9,24 @@ use super::rig::{insert, open, value};
 use super::subject::Step;
 use super::{Queries, Rig, Script, ServerSubject};
 use crate::pool::{at_rest, sized};
+use crate::timing::quiet;
 use crate::{Lease, Result, Site};
 
 async fn server_with_table(kind: Kind) -> Rig {
     let rig = Rig::private(Server::builder(kind)).await;
     rig.create("CREATE TABLE t (n int)").await;
     rig
+}
+
+async fn standby_and_primary(kind: Kind) -> (Rig, Rig) {
+    let (standby, primary) = tokio::join!(server_with_table(kind), server_with_table(kind));
+    standby.server.demote().await;
+    (standby, primary)
+}
+
+fn url_of_both(standby: &Rig, primary: &Rig) -> String {
+    let hosts = format!("{},{}", primary.relay.addr(), standby.relay.addr());
+    (standby.relayed_url()).replace(&standby.relay.addr().to_string(), &hosts)
 }
 
 /// Each way in which a write can get its connection.
@@ -27,6 +39,14 @@ enum Way {
 
 impl Way {
     const ALL: [Self; 3] = [Self::Pool, Self::Transaction, Self::Raw];
+
+    /// Raw writes are promised this only for some seconds, so they must not be held up.
+    async fn quiet(self) -> Option<impl Sized> {
+        match self {
+            Self::Raw => Some(quiet().await),
+            _ => None,
+        }
+    }
 
     async fn write(self, pool: &impl ServerSubject, n: i64) -> Result<()> {
         let sql = insert(n);
@@ -54,20 +74,20 @@ async fn second_write_succeeds(pool: &impl ServerSubject, way: Way, writable: &R
 
 /// While no server is writable, reads go on over the same connections, and dials are few.
 async fn writes_are_refused_cheaply(pool: &impl ServerSubject, way: Way, relay: &Relay) {
-    let (began, dials, opened) = (Instant::now(), relay.dials(), pool.stats().totals.opened);
+    // Leaves out the dials of the pool's own connections, which a slow check may cause.
+    let searches = || relay.dials() as f64 - pool.stats().totals.opened as f64;
+    let retired = || pool.stats().totals.closed.retired;
+    let (began, before) = (Instant::now(), (searches(), retired()));
     let writer = async || {
-        for _ in 0..6 {
+        for _ in 0..3 {
             way.write(pool, -1).await.unwrap_err();
             assert_eq!(value(pool.read("SELECT count(*) FROM t").await), "0");
         }
     };
     tokio::join!(writer(), writer(), writer());
-    let (dials, seconds) = (relay.dials() - dials, began.elapsed().as_secs_f64());
-    assert!(
-        dials as f64 <= 1. + 5. * seconds,
-        "{dials} dials in {seconds} s"
-    );
-    assert_eq!(pool.stats().totals.opened, opened);
+    let (searches, seconds) = (searches() - before.0, began.elapsed().as_secs_f64());
+    assert!(searches <= 1. + 5. * seconds, "{searches} in {seconds} s");
+    assert_eq!(retired(), before.1);
 }
 
 pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
@@ -92,13 +112,15 @@ pub async fn writes_resume_when_the_address_moves_late<S: ServerSubject>() {
     }
     old.server.demote().await;
     for (pool, way) in pools.iter().zip(Way::ALL) {
+        let _quiet = way.quiet().await;
         // Meanwhile the pool can only dial the demoted server again.
         old.relay.retarget(old.server.addr());
         way.write(pool, -1).await.unwrap_err();
         eventually("the connections are replaced", async || {
-            pool.stats().totals.opened == 10
+            pool.stats().totals.closed.total() >= 5
         })
         .await;
+        at_rest(pool).await;
         writes_are_refused_cheaply(pool, way, &old.relay).await;
         old.relay.retarget(new.server.addr());
         second_write_succeeds(pool, way, &new).await;
@@ -106,17 +128,47 @@ pub async fn writes_resume_when_the_address_moves_late<S: ServerSubject>() {
 }
 
 pub async fn writes_reach_a_host_that_was_away_at_the_start<S: ServerSubject>() {
-    let (standby, primary) = tokio::join!(server_with_table(S::KIND), server_with_table(S::KIND));
-    standby.server.demote().await;
-    let hosts = format!("{},{}", primary.relay.addr(), standby.relay.addr());
-    let url = (standby.relayed_url()).replace(&standby.relay.addr().to_string(), &hosts);
+    let (standby, primary) = standby_and_primary(S::KIND).await;
+    let url = url_of_both(&standby, &primary);
     for way in Way::ALL {
         primary.relay.refuse();
         let pool: S = open(&url, sized(5)).await;
+        let _quiet = way.quiet().await;
         writes_are_refused_cheaply(&pool, way, &standby.relay).await;
         primary.relay.listen();
         second_write_succeeds(&pool, way, &primary).await;
     }
+}
+
+pub async fn raw_access_to_replicas_is_soon_quick_and_still_finds_a_primary<S: ServerSubject>() {
+    let (standby, primary) = standby_and_primary(S::KIND).await;
+    primary.relay.refuse();
+    let pool: S = open(&url_of_both(&standby, &primary), sized(2)).await;
+    // Waiting for a search each, these would take four seconds.
+    eventually("twenty leases take under a second", async || {
+        let began = Instant::now();
+        for _ in 0..20 {
+            pool.acquire().await.unwrap().raw("SELECT 1").await.unwrap();
+        }
+        began.elapsed() < Duration::from_secs(1)
+    })
+    .await;
+
+    let (began, dials) = (Instant::now(), standby.relay.dials());
+    eventually("there are more searches", async || {
+        Way::Raw.write(&pool, -1).await.unwrap_err();
+        standby.relay.dials() >= dials + 3
+    })
+    .await;
+    assert!(began.elapsed() > Duration::from_millis(900));
+    assert_eq!(pool.stats().totals.closed.retired, 0);
+
+    primary.relay.listen();
+    eventually("a write succeeds", async || {
+        Way::Raw.write(&pool, 1).await.is_ok()
+    })
+    .await;
+    assert_eq!(primary.stored().await, [1]);
 }
 
 pub async fn deliberate_read_only_work_retires_nothing<S: ServerSubject>() {

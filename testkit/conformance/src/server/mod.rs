@@ -68,6 +68,7 @@ macro_rules! server_cases {
             the_second_write_after_a_failover_succeeds,
             writes_resume_when_the_address_moves_late,
             writes_reach_a_host_that_was_away_at_the_start,
+            raw_access_to_replicas_is_soon_quick_and_still_finds_a_primary,
             deliberate_read_only_work_retires_nothing,
         });
         $crate::cases!($subject, [#[$attribute]], server::lifecycle {

@@ -83,13 +83,13 @@ pub fn run(bench: &mut Bench) {
     let runtime = &harness::runtime();
     let _inside = runtime.enter();
     let database = runtime.block_on(Database::start(Kind::Mysql));
-    each_case(bench, runtime, |case, callers, path, is_headline| {
+    each_case(bench, runtime, |case, callers, path, has_targets| {
         let to = Address::new(&database, path);
         match callers.shape {
-            Shape::Transaction => transactions(case, callers, &to),
+            Shape::Transaction => transactions(case, callers, &to, has_targets),
             Shape::Text => texts(case, callers, &to),
-            Shape::Raw => raw_leases(case, callers, &to),
-            _ => selects(case, callers, &to, is_headline),
+            Shape::Raw => raw_leases(case, callers, &to, has_targets),
+            _ => selects(case, callers, &to, has_targets),
         }
     });
     let callers = Callers::of_point_selects(runtime, 200);
@@ -116,14 +116,14 @@ fn add_drivers_pool<'a>(
         );
 }
 
-fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headline: bool) {
+fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, has_targets: bool) {
     let pool = callers.on(to.millpond(), |pool, call| select!(call, pool));
     let read = callers.on(to.millpond(), |pool, call| select!(call, pool.read()));
     let lease = callers.on(to.millpond(), |pool, call| {
         select!(call, pool.acquire().await.unwrap())
     });
-    let target = |ratio| is_headline.then_some(ratio);
-    let has_bare = is_headline || callers.count == SIZE;
+    let target = |ratio| has_targets.then_some(ratio);
+    let has_bare = has_targets || callers.count == SIZE;
     for (ours, work) in [
         ("millpond", pool),
         ("millpond read()", read),
@@ -185,7 +185,7 @@ fn texts<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
     case.compare("millpond", TUNED, None);
 }
 
-fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, has_targets: bool) {
     let closure = callers.on(to.millpond(), |pool, call| {
         Box::pin(async move {
             let done = pool.transaction(async move |tx| {
@@ -217,12 +217,12 @@ fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
         })
     });
     add_sqlx(case, callers, &to.url, sqlx_transaction);
-    case.compare("millpond", TUNED, Some(1.))
+    case.compare("millpond", TUNED, has_targets.then_some(1.))
         .compare("millpond begin()", TUNED, None);
 }
 
 /// sqlx has no reset.
-fn raw_leases<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+fn raw_leases<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, has_targets: bool) {
     let ours = callers.on(to.millpond(), |pool, call| {
         select!(call, pool.acquire().await.unwrap().raw())
     });
@@ -231,5 +231,5 @@ fn raw_leases<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
             "mysql_async",
             callers.on(to.drivers_pool(false), on_drivers_pool),
         )
-        .compare("millpond", &["mysql_async"], Some(1.));
+        .compare("millpond", &["mysql_async"], has_targets.then_some(1.));
 }

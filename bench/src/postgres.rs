@@ -95,13 +95,13 @@ pub fn run(bench: &mut Bench) {
     let _inside = runtime.enter();
     let database = runtime.block_on(Database::start(Kind::Postgres));
     runtime.block_on(database.server.admin().execute("VACUUM ANALYZE items"));
-    each_case(bench, runtime, |case, callers, path, is_headline| {
+    each_case(bench, runtime, |case, callers, path, has_targets| {
         let to = Address::new(&database, path);
         match callers.shape {
-            Shape::Transaction => transactions(case, callers, &to),
+            Shape::Transaction => transactions(case, callers, &to, has_targets),
             Shape::Text => texts(case, callers, &to),
-            Shape::Raw => raw_leases(case, callers, &to),
-            _ => selects(case, callers, &to, is_headline),
+            Shape::Raw => raw_leases(case, callers, &to, has_targets),
+            _ => selects(case, callers, &to, has_targets),
         }
     });
     let callers = Callers::of_point_selects(runtime, 100);
@@ -182,13 +182,13 @@ fn cached_on_deadpool(pool: &deadpool_postgres::Pool, call: Call) -> BoxFuture<'
     })
 }
 
-fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headline: bool) {
+fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, has_targets: bool) {
     let deadpool = || to.deadpool(RecyclingMethod::Fast);
     let tuned = match callers.shape {
         Shape::Fresh => typed_on_deadpool,
         _ => cached_on_deadpool,
     };
-    let target = |ratio| is_headline.then_some(ratio);
+    let target = |ratio| has_targets.then_some(ratio);
     case.contender(
         "millpond read()",
         callers.on(to.millpond(), |pool, call| select!(call, pool.read())),
@@ -222,7 +222,7 @@ fn selects<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, is_headl
     case.contender("millpond lease", lease)
         .compare("millpond lease", &["deadpool", "sqlx"], target(2.))
         .compare("millpond lease", TUNED, target(0.95));
-    if is_headline {
+    if has_targets {
         let bb8 = callers.on(to.bb8(), |pool, call| {
             select!(call, pool.get().await.unwrap())
         });
@@ -247,7 +247,7 @@ fn texts<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
     case.compare("millpond", &["deadpool", "sqlx", "sqlx, tuned"], None);
 }
 
-fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, has_targets: bool) {
     let ours = callers.on(to.millpond(), |pool, call| {
         Box::pin(async move {
             let done = pool.transaction(async move |tx| {
@@ -293,17 +293,21 @@ fn transactions<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
         .contender("deadpool", uncached)
         .contender("deadpool, tuned", deadpool);
     add_sqlx(case, callers, &to.url, sqlx_transaction);
-    case.compare("millpond", TUNED, Some(1.))
+    case.compare("millpond", TUNED, has_targets.then_some(1.))
         .compare("millpond begin()", TUNED, None);
 }
 
 /// sqlx and bb8 have no reset.
-fn raw_leases<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address) {
+fn raw_leases<'a>(case: &mut Case<'a>, callers: Callers<'a>, to: &Address, has_targets: bool) {
     let ours = callers.on(to.millpond(), |pool, call| {
         Box::pin(async move { select_typed(&pool.acquire().await.unwrap(), call).await })
     });
     let deadpool = callers.on(to.deadpool(RecyclingMethod::Clean), typed_on_deadpool);
     case.contender("millpond", ours)
         .contender("deadpool, reset on", deadpool)
-        .compare("millpond", &["deadpool, reset on"], Some(1.));
+        .compare(
+            "millpond",
+            &["deadpool, reset on"],
+            has_targets.then_some(1.),
+        );
 }

@@ -40,7 +40,7 @@ pub enum Path {
     Tls,
 }
 
-/// The name of each case, and what it does. The targets are set for `HEADLINE`.
+/// The name of each case, and what it does.
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 const CASES: &[(&str, Shape, usize, Path)] = &[
     ("point select, 1 caller", Shape::Point, 1, Path::Loopback),
@@ -79,11 +79,23 @@ const CASES: &[(&str, Shape, usize, Path)] = &[
         200,
         Path::Loopback,
     ),
+    (
+        "transaction, 1 ms of delay, 16 callers",
+        Shape::Transaction,
+        16,
+        Path::Delayed,
+    ),
+    (
+        "raw lease and reset, 1 ms of delay, 16 callers",
+        Shape::Raw,
+        16,
+        Path::Delayed,
+    ),
 ];
 const HEADLINE: &str = "point select, 200 callers";
 pub const ROUND: Duration = Duration::from_millis(100);
 
-/// Runs every case. `enter` adds the contenders, and is told whether the case is the headline one.
+/// Runs every case. `enter` adds the contenders, and is told whether the case has targets.
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 pub fn each_case<'a>(
     bench: &mut crate::harness::Bench,
@@ -96,7 +108,9 @@ pub fn each_case<'a>(
             ..Callers::of_point_selects(runtime, count)
         };
         bench.case(name, ROUND, |case| {
-            enter(case, callers, path, name == HEADLINE);
+            let is_whole_use = matches!(shape, Shape::Transaction | Shape::Raw);
+            let has_targets = name == HEADLINE || (is_whole_use && path == Path::Loopback);
+            enter(case, callers, path, has_targets);
         });
     }
 }

@@ -24,8 +24,7 @@ macro_rules! pool_methods {
         /// up the place in line and loses nothing.
         #[track_caller]
         pub fn acquire(&self) -> impl Future<Output = ::std::result::Result<$lease, $error>> + Send + '_ {
-            let acquire = self.$($field).+.acquire();
-            async move { acquire.await.map($wrap) }
+            $crate::TryFutureExt::map_ok(self.$($field).+.acquire(), $wrap)
         }
 
         /// As [`acquire`](Self::acquire), with `limit` in place of `acquire_timeout`.
@@ -34,8 +33,7 @@ macro_rules! pool_methods {
             &self,
             limit: ::std::time::Duration,
         ) -> impl Future<Output = ::std::result::Result<$lease, $error>> + Send + '_ {
-            let acquire = self.$($field).+.acquire_within(limit);
-            async move { acquire.await.map($wrap) }
+            $crate::TryFutureExt::map_ok(self.$($field).+.acquire_within(limit), $wrap)
         }
 
         /// Takes a connection only if no other borrower stands in the way, and otherwise fails at
@@ -44,8 +42,7 @@ macro_rules! pool_methods {
         pub fn try_acquire(
             &self,
         ) -> impl Future<Output = ::std::result::Result<$lease, $error>> + Send + '_ {
-            let acquire = self.$($field).+.try_acquire();
-            async move { acquire.await.map($wrap) }
+            $crate::TryFutureExt::map_ok(self.$($field).+.try_acquire(), $wrap)
         }
 
         /// Takes `count` connections together, within `acquire_timeout`. Callers that each need

@@ -27,6 +27,8 @@ pub use backend::{Backend, Condition, Inspection, ServerLimits, Setup};
 pub use context::Context;
 pub use error::{BoxError, Error, ErrorKind};
 pub use fn_backend::FnBackend;
+#[doc(hidden)]
+pub use futures_util::TryFutureExt;
 pub use settings::{Config, Limit, Names, Reset, Settings, Validation};
 pub use shell::acquire::Acquire;
 #[doc(hidden)]

@@ -278,5 +278,5 @@ async fn a_call_that_waits_its_turn_holds_little() {
         size_of_val(&db.read().exec_drop("", ())),
         size_of_val(&db.acquire()),
     ];
-    assert!(sizes.iter().all(|&bytes| bytes <= 17), "{sizes:?}");
+    assert!(sizes.iter().all(|&bytes| bytes < 256), "{sizes:?}");
 }

@@ -198,7 +198,7 @@ impl<'a, B: Backend> Acquire<'a, B> {
     }
 
     /// The whole wait that its caller allowed.
-    fn limit(&self) -> Duration {
+    pub(crate) fn limit(&self) -> Duration {
         match self.manner {
             Manner::Within(limit) => limit.into(),
             _ => self.shared.config().acquire_timeout,

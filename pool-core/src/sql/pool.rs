@@ -80,7 +80,7 @@ impl<D: Driver> Pool<D> {
     /// See [`crate::Pool::acquire`].
     #[track_caller]
     pub fn acquire(&self) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        self.hold(self.0.acquire(), self.context().config().acquire_timeout)
+        self.hold(self.0.acquire())
     }
 
     /// See [`crate::Pool::acquire_within`].
@@ -89,16 +89,13 @@ impl<D: Driver> Pool<D> {
         &self,
         limit: Duration,
     ) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        self.hold(self.0.acquire_within(limit), limit)
+        self.hold(self.0.acquire_within(limit))
     }
 
     /// See [`crate::Pool::try_acquire`].
     #[track_caller]
     pub fn try_acquire(&self) -> impl Future<Output = Outcome<Lease<D>, D>> + Send {
-        self.hold(
-            self.0.try_acquire(),
-            self.context().config().acquire_timeout,
-        )
+        self.hold(self.0.try_acquire())
     }
 
     /// See [`crate::Pool::acquire_many`].
@@ -181,16 +178,12 @@ impl<D: Driver> Pool<D> {
         classify(D::DIALECT, sql, harmless).access() != Access::Read
     }
 
-    async fn hold(
-        &self,
-        mut acquire: Acquire<'_, SqlBackend<D>>,
-        limit: Duration,
-    ) -> Outcome<Lease<D>, D> {
-        let began = Self::start_clock();
+    async fn hold(&self, mut acquire: Acquire<'_, SqlBackend<D>>) -> Outcome<Lease<D>, D> {
+        let (began, limit) = (Self::start_clock(), acquire.limit());
         if self.must_search() {
             Box::pin(acquire.after(self.search())).await;
         }
-        let mut lease = acquire.await?;
+        let mut lease = (&mut acquire).await?;
         if !lease.forget_at_once() {
             Box::pin(lease.forget(began, limit)).await?;
         }

@@ -290,21 +290,25 @@ impl<'a> Batch<'a> {
         };
         let (outcome, mut findings) = run_closure(native, terms, |c| write.call.run(c));
         findings.rolled_back |= native.connection().is_autocommit();
-        let left_state = findings.left_state;
-        let spoils = left_state || findings.rolled_back || findings.overran;
+        let mut commits_alone = findings.left_state;
+        let mut spoils = findings.rolled_back || findings.overran;
         let verdict = match judge(self.database, outcome, findings) {
             Err(error) => Verdict::Failed(Some(error)),
             Ok(Err(())) => Verdict::Failed(None),
             Ok(Ok(())) if write.ticket.is_cancelled() => Verdict::Failed(None),
             // It commits on its own, so SQLite will check its keys.
-            Ok(Ok(())) if left_state => Verdict::Applied,
+            Ok(Ok(())) if commits_alone => Verdict::Applied,
             // Left to the commit, this would fail the neighbours, or be mended by one of them.
-            Ok(Ok(())) => match keys.check(native) {
-                Ok(()) => Verdict::Applied,
+            Ok(Ok(())) => match keys.are_balanced(native) {
+                Ok(balanced) => {
+                    commits_alone = !balanced;
+                    Verdict::Applied
+                }
                 Err(error) => Verdict::Failed(Some(error.into())),
             },
         };
-        if left_state {
+        if commits_alone {
+            spoils = true;
             self.session.mark_dirty();
         }
         Ok((verdict, if spoils { Err(Spoiled) } else { Ok(()) }))

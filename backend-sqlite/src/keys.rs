@@ -1,9 +1,9 @@
 //! Tells whether a commit would fail on a deferred foreign key, without committing.
 //!
-//! SQLite counts violations, and commits only at zero. A write that adopts old orphans can take
-//! the count below zero, which SQLite does not report, and which would offset a neighbour's
-//! violation. So the pool adds a violation of its own, in a temporary table, and looks whether that
-//! shows. A database with no deferred key is spared both the table and the work.
+//! SQLite counts violations, and reports only whether the count is above zero. A write that adopts
+//! old orphans can take it below, which would offset a neighbour's violation. So the pool adds a
+//! violation of its own, in a temporary table, and looks whether that shows. A database with no
+//! deferred key is spared both the table and the work.
 
 use rusqlite::{Connection, ffi};
 
@@ -68,18 +68,25 @@ impl Keys {
         Ok(false)
     }
 
-    /// Fails as a commit would. The last write must then be rolled back.
-    pub(crate) fn check(&self, native: &mut Native) -> rusqlite::Result<()> {
-        let mut broken = native.counts_violations();
-        if !broken && matches!(self, Self::Deferred) {
-            native.run(Control::AddOrphan)?;
-            broken = !native.counts_violations();
-            native.run(Control::RemoveOrphan)?;
+    /// Fails if the count is above zero, as a commit would. Otherwise returns whether it is zero.
+    /// Below that, whether a commit fails depends on SQLite's version.
+    pub(crate) fn are_balanced(&self, native: &mut Native) -> rusqlite::Result<bool> {
+        if native.counts_violations() {
+            let code = ffi::SQLITE_CONSTRAINT_FOREIGNKEY;
+            return Err(failure(code, "FOREIGN KEY constraint failed"));
         }
-        let code = ffi::SQLITE_CONSTRAINT_FOREIGNKEY;
-        match broken {
-            true => Err(failure(code, "FOREIGN KEY constraint failed")),
-            false => Ok(()),
+        if !matches!(self, Self::Deferred) {
+            return Ok(true);
         }
+        native.run(Control::BeginProbe)?;
+        native.run(Control::AddOrphan)?;
+        let balanced = native.counts_violations();
+        // Only a rollback restores a count below zero, but after a change of schema it is costly.
+        native.run(match balanced {
+            true => Control::RemoveOrphan,
+            false => Control::UndoProbe,
+        })?;
+        native.run(Control::EndProbe)?;
+        Ok(balanced)
     }
 }

@@ -29,8 +29,11 @@ pub(crate) enum Control {
     Savepoint,
     Release,
     RollbackToSavepoint,
+    BeginProbe,
     AddOrphan,
     RemoveOrphan,
+    UndoProbe,
+    EndProbe,
     /// Never run. SQLite expires it when an option, a function or a collation is replaced.
     Canary,
 }
@@ -47,8 +50,11 @@ impl Control {
             Self::Savepoint => format!("SAVEPOINT {SAVEPOINT}"),
             Self::Release => format!("RELEASE {SAVEPOINT}"),
             Self::RollbackToSavepoint => format!("ROLLBACK TO {SAVEPOINT}"),
+            Self::BeginProbe => "SAVEPOINT millpond_keys".into(),
             Self::AddOrphan => keys::ADD_ORPHAN.into(),
             Self::RemoveOrphan => keys::REMOVE_ORPHAN.into(),
+            Self::UndoProbe => "ROLLBACK TO millpond_keys".into(),
+            Self::EndProbe => "RELEASE millpond_keys".into(),
         }
     }
 }

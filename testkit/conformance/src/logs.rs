@@ -14,12 +14,13 @@ pub struct Logs(());
 impl Logs {
     /// Starts collecting, unless another test has.
     pub fn collect() -> Self {
-        // A subscriber for one thread would miss call sites that another thread reaches first.
-        let _ = tracing_subscriber::fmt()
+        let subscriber = tracing_subscriber::fmt()
             .with_max_level(LevelFilter::TRACE)
             .with_span_events(FmtSpan::NEW)
-            .with_writer(|| Self(()))
-            .try_init();
+            .with_writer(|| Self(()));
+        // One for a thread would miss call sites that another thread reaches first. `init` would
+        // add the driver's own log, which has the administrator's `CREATE ROLE` in it.
+        let _ = tracing::subscriber::set_global_default(subscriber.finish());
         Self(())
     }
 

@@ -4,6 +4,7 @@ mod pools;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use millpond_sqlite::rusqlite::Connection;
@@ -17,6 +18,7 @@ use crate::harness::{self, Bench, Case, Round};
 const ROUND: Duration = Duration::from_millis(200);
 const SIZE: usize = 10;
 const ROWS: i64 = 10_000;
+const HISTORY: usize = 100_000;
 const POINT: &str = "SELECT price FROM items WHERE id = ?";
 const RANGE: &str = "SELECT coalesce(sum(price), 0) FROM items WHERE id BETWEEN ?1 AND ?1 + 2000";
 const SLOW: &str = "WITH RECURSIVE up(n) AS (SELECT ? UNION ALL SELECT n + 1 FROM up LIMIT 100000) \
@@ -25,6 +27,10 @@ const SLOW: &str = "WITH RECURSIVE up(n) AS (SELECT ? UNION ALL SELECT n + 1 FRO
 #[derive(Clone, Copy)]
 enum Call {
     Read(&'static str),
+    /// A point read in SQL that is never repeated.
+    Fresh,
+    /// Every row of the long table.
+    Table,
     Write,
 }
 
@@ -42,6 +48,15 @@ pub fn run(bench: &mut Bench) {
     for (name, load, target) in [
         ("point read, 64 tasks", (point(64), none), Some(2.5)),
         ("point read, 1 task", (point(1), none), Some(2.)),
+        ("point read, 8 tasks", (point(8), none), None),
+        ("point read, 200 tasks", (point(200), none), None),
+        ("point read, 5,000 tasks", (point(5_000), none), None),
+        (
+            "never-repeated SQL, 64 tasks",
+            (Tasks(64, Call::Fresh), none),
+            None,
+        ),
+        ("100,000 rows, 2 tasks", (Tasks(2, Call::Table), none), None),
         (
             "point read, 60 tasks beside 4 slow ones",
             (point(60), slow(4)),
@@ -135,7 +150,8 @@ fn database() -> (TempDir, PathBuf) {
          CREATE TABLE events (id INTEGER PRIMARY KEY, n);
          CREATE TABLE items (id INTEGER PRIMARY KEY, price);
          WITH RECURSIVE up(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM up LIMIT {ROWS})
-         INSERT INTO items SELECT n, 3 * n FROM up;"
+         INSERT INTO items SELECT n, 3 * n FROM up;
+         CREATE TABLE history AS SELECT a.id AS n FROM items a, items b LIMIT {HISTORY};"
     );
     Connection::open(&path)
         .unwrap()
@@ -170,8 +186,14 @@ fn on_tasks<P: Pool>(
 }
 
 async fn make(pool: &impl Pool, call: Call, id: i64) {
+    static ISSUED: AtomicU64 = AtomicU64::new(1);
     match call {
-        Call::Read(sql) => assert!(pool.select(sql, id).await >= id),
+        Call::Read(sql) => assert!(pool.select(sql.into(), id).await >= id),
+        Call::Fresh => {
+            let sql = format!("{POINT} AND id <> -{}", ISSUED.fetch_add(1, Relaxed));
+            assert_eq!(pool.select(sql.into(), id).await, 3 * id);
+        }
+        Call::Table => assert_eq!(pool.select_all().await.len(), HISTORY),
         Call::Write => pool.insert(id).await,
     }
 }

@@ -1,6 +1,7 @@
 //! Each pool behind one interface: the same SQLite build, WAL, `synchronous=FULL` and cached
 //! statements.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use deadpool_sqlite::{Hook, Runtime};
@@ -10,12 +11,14 @@ use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
 use tokio::task::spawn_blocking;
 
 const DURABLE: &str = "PRAGMA synchronous = FULL";
+const ALL: &str = "SELECT n FROM history";
 const INSERT: &str = "INSERT INTO events (n) VALUES (?)";
 
 pub trait Pool: Send + Sync + 'static {
     async fn open(path: &Path, size: usize) -> Self;
     /// Runs a query that takes one integer and gives one.
-    fn select(&self, sql: &'static str, n: i64) -> impl Future<Output = i64> + Send;
+    fn select(&self, sql: Cow<'static, str>, n: i64) -> impl Future<Output = i64> + Send;
+    fn select_all(&self) -> impl Future<Output = Vec<i64>> + Send;
     fn insert(&self, n: i64) -> impl Future<Output = ()> + Send;
 }
 
@@ -23,6 +26,11 @@ pub fn select(connection: &Connection, sql: &str, n: i64) -> rusqlite::Result<i6
     connection
         .prepare_cached(sql)?
         .query_row([n], |row| row.get(0))
+}
+
+fn select_all(connection: &Connection) -> rusqlite::Result<Vec<i64>> {
+    let mut select = connection.prepare_cached(ALL)?;
+    select.query_map([], |row| row.get(0))?.collect()
 }
 
 fn insert(connection: &Connection, n: i64) -> rusqlite::Result<()> {
@@ -36,8 +44,12 @@ impl Pool for Millpond {
         Self::builder(path).max_size(size).open().await.unwrap()
     }
 
-    async fn select(&self, sql: &'static str, n: i64) -> i64 {
-        self.read(move |c| select(c, sql, n)).await.unwrap()
+    async fn select(&self, sql: Cow<'static, str>, n: i64) -> i64 {
+        self.read(move |c| select(c, &sql, n)).await.unwrap()
+    }
+
+    async fn select_all(&self) -> Vec<i64> {
+        self.read(select_all).await.unwrap()
     }
 
     async fn insert(&self, n: i64) {
@@ -58,10 +70,19 @@ impl Pool for Deadpool {
         builder.build().unwrap()
     }
 
-    async fn select(&self, sql: &'static str, n: i64) -> i64 {
+    async fn select(&self, sql: Cow<'static, str>, n: i64) -> i64 {
         let connection = self.get().await.unwrap();
-        let result = connection.interact(move |c| select(c, sql, n)).await;
+        let result = connection.interact(move |c| select(c, &sql, n)).await;
         result.unwrap().unwrap()
+    }
+
+    async fn select_all(&self) -> Vec<i64> {
+        let connection = self.get().await.unwrap();
+        connection
+            .interact(|c| select_all(c))
+            .await
+            .unwrap()
+            .unwrap()
     }
 
     async fn insert(&self, n: i64) {
@@ -81,12 +102,16 @@ impl Pool for Sqlx {
         pool.connect_with(options).await.unwrap()
     }
 
-    async fn select(&self, sql: &'static str, n: i64) -> i64 {
-        sqlx::query_scalar(sql)
+    async fn select(&self, sql: Cow<'static, str>, n: i64) -> i64 {
+        sqlx::query_scalar(sqlx::AssertSqlSafe(sql))
             .bind(n)
             .fetch_one(self)
             .await
             .unwrap()
+    }
+
+    async fn select_all(&self) -> Vec<i64> {
+        sqlx::query_scalar(ALL).fetch_all(self).await.unwrap()
     }
 
     async fn insert(&self, n: i64) {
@@ -105,9 +130,15 @@ impl Pool for R2d2 {
             .unwrap()
     }
 
-    async fn select(&self, sql: &'static str, n: i64) -> i64 {
+    async fn select(&self, sql: Cow<'static, str>, n: i64) -> i64 {
         let pool = self.clone();
-        let result = spawn_blocking(move || select(&pool.get().unwrap(), sql, n));
+        let result = spawn_blocking(move || select(&pool.get().unwrap(), &sql, n));
+        result.await.unwrap().unwrap()
+    }
+
+    async fn select_all(&self) -> Vec<i64> {
+        let pool = self.clone();
+        let result = spawn_blocking(move || select_all(&pool.get().unwrap()));
         result.await.unwrap().unwrap()
     }
 

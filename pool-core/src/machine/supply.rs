@@ -169,7 +169,8 @@ impl<C: Send + 'static, W> Machine<C, W> {
     }
 
     fn start_dial(&mut self) {
-        if self.slots.count(Phase::Opening) == 0 && self.queue.len() == 0 {
+        // This dial begins a new demand, which must earn its own window.
+        if self.slots.count(Phase::Opening) == 0 && self.queue.len() <= 1 {
             self.dialling.narrow();
         }
         let dial = Dial {

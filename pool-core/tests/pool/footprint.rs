@@ -6,6 +6,8 @@ use futures_util::FutureExt;
 use millpond_core::{FnBackend, Pool};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::secs;
+
 type Empty = Pool<FnBackend<(), Infallible>>;
 
 fn pool_of(runtime: &Runtime, size: usize) -> Empty {
@@ -67,4 +69,21 @@ fn a_crowd_that_is_refused_does_not_each_go_through_every_holder() {
     assert!(ask().unwrap_err().to_string().contains("1000 held at"));
     let refusal = measure(|| drop(ask().unwrap_err()));
     assert!(refusal.bytes_total < 2_048, "{refusal:?}");
+}
+
+#[test]
+fn the_memory_of_a_crowd_is_given_back_once_it_has_gone() {
+    let runtime = runtime();
+    let pool = pool_of(&runtime, 1);
+    let _held = runtime.block_on(pool.acquire()).unwrap();
+    let come_and_go = async {
+        let mut waiting: Vec<_> = (0..4_000).map(|_| pool.acquire()).collect();
+        assert!(waiting.iter_mut().all(|w| w.now_or_never().is_none()));
+        tokio::time::sleep(secs(2)).await;
+        assert_eq!(pool.stats().waiting, 4_000);
+        drop(waiting);
+        tokio::time::sleep(secs(2)).await;
+    };
+    let kept = measure(|| runtime.block_on(tokio::task::unconstrained(come_and_go)));
+    assert!(kept.bytes_current < 4_096, "{kept:?}");
 }

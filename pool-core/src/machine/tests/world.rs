@@ -1,15 +1,13 @@
 //! The callers, the upkeep task and the server around a machine, with records of their own.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZeroU64;
-use std::panic::Location;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use crate::machine::{
-    Action, Answer, Caller, Job, Loan, Machine, Moment, Order, Owner, Patience, Policy, Refusal,
-    Request, SlotId, Span, Time, WaiterId,
+    Action, Answer, Job, Loan, Machine, Moment, Order, Patience, Policy, Refusal, Request, SlotId,
+    Span, Time, WaiterId,
 };
 use crate::{Condition, Config, Error, ErrorKind, ServerLimits, Settings, Validation};
 
@@ -158,10 +156,7 @@ impl World {
             1 => Patience::NoQueueing,
             _ => Patience::Default,
         });
-        let owner = Owner::Other(NonZeroU64::MIN);
-        let site = Location::caller();
-        let caller = Caller { site, owner };
-        let request = Request { caller, patience };
+        let request = super::request(patience);
         let (waker, ahead) = (self.step, self.machine.queue.len());
         let answer = self.input(|machine| machine.acquire(request, &mut None));
         assert!(ahead == 0 || !matches!(answer, Answer::Lent(_)), "barged");

@@ -71,24 +71,14 @@ pub(super) fn tokens(
     sql: &str,
 ) -> Box<dyn Iterator<Item = Token<'_>> + '_> {
     match dialect {
-        Dialect::Postgres => {
-            Box::new(
-                Postgres::lexer_with_extras(sql, mode).filter_map(|lexed| match lexed {
-                    Ok(Postgres::Token(token)) => Some(token),
-                    Ok(Postgres::Comment) => None,
-                    Err(()) => Some(Token::Unclear),
-                }),
-            )
-        }
-        Dialect::MySql => {
-            Box::new(
-                MySql::lexer_with_extras(sql, mode).filter_map(|lexed| match lexed {
-                    Ok(MySql::Token(token)) => Some(token),
-                    Ok(MySql::Comment) => None,
-                    Err(()) => Some(Token::Unclear),
-                }),
-            )
-        }
+        Dialect::Postgres => Box::new(
+            Postgres::lexer_with_extras(sql, mode)
+                .map(|lexed| lexed.map_or(Token::Unclear, |Postgres::Token(token)| token)),
+        ),
+        Dialect::MySql => Box::new(
+            MySql::lexer_with_extras(sql, mode)
+                .map(|lexed| lexed.map_or(Token::Unclear, |MySql::Token(token)| token)),
+        ),
     }
 }
 
@@ -96,11 +86,9 @@ pub(super) fn tokens(
 #[logos(extras = Backslash)]
 #[logos(skip r"[ \t\n\r\x0B\x0C]+")]
 #[logos(subpattern letter = r"[A-Za-z_\u{80}-\u{10FFFF}]")]
+#[logos(skip(r"--[^\n\r]*", allow_greedy = true))]
+#[logos(skip(r"/\*", nested_comment))]
 enum Postgres<'a> {
-    #[regex(r"--[^\n\r]*", allow_greedy = true)]
-    #[token("/*", nested_comment)]
-    Comment,
-
     #[regex(r"(?&letter)((?&letter)|[0-9$])*", |lex| Token::Word(lex.slice()))]
     #[token("\"", |lex| quoted(lex, b'"', Backslash::Nowhere))]
     #[regex("[uU]&\"", |lex| unclear(quoted(lex, b'"', Backslash::Nowhere)))]
@@ -121,12 +109,10 @@ enum Postgres<'a> {
 #[logos(subpattern rest = r"((?&letter)|[0-9$])*")]
 #[logos(subpattern exponent = r"[eE][+-]?[0-9]+")]
 #[logos(subpattern float = r"([0-9]+\.[0-9]*|\.[0-9]+)(?&exponent)?|[0-9]+(?&exponent)")]
+// `--` starts a comment only before a space or a control character: `1--1` is 2.
+#[logos(skip(r"(#|--[\x01-\x09\x0B-\x20\x7F])[^\n\x00]*|--\n", allow_greedy = true))]
+#[logos(skip(r"/\*", flat_comment))]
 enum MySql<'a> {
-    // `--` starts a comment only before a space or a control character: `1--1` is 2.
-    #[regex(r"(#|--[\x01-\x09\x0B-\x20\x7F])[^\n\x00]*|--\n", allow_greedy = true)]
-    #[token("/*", flat_comment)]
-    Comment,
-
     #[regex(r"[0-9]*(?&letter)(?&rest)", |lex| Token::Word(lex.slice()), priority = 3)]
     // `1e1into` is a number and a keyword, but `db.1e1into` is a name.
     #[regex(r"((?&float))((?&letter)|\$)(?&rest)", |_| Token::Unclear, priority = 4)]

@@ -25,7 +25,9 @@ pub(super) struct Dialling {
     /// How many dials have succeeded.
     pub(super) era: u64,
     pub(super) outage: Option<Outage>,
+    /// How many dials may be under way at once.
     window: usize,
+    /// How long a dial takes.
     typical: Option<Span>,
     /// When the rate limit will have its full burst again.
     rested_at: Time,
@@ -49,7 +51,7 @@ impl Dialling {
             return Time::NEVER;
         }
         let (interval, burst) = rate(max_size);
-        let within_rate = Time::START + (self.rested_at - (Time::START + interval.times(burst)));
+        let within_rate = self.rested_at - interval.times(burst);
         let after_backoff = match &self.outage {
             Some(outage) if callers_wait => outage.failed_at + outage.backoff_for_waiters,
             Some(outage) => outage.failed_at + outage.backoff,

@@ -40,31 +40,6 @@ pub(crate) enum Refusal {
     Failed(Error),
 }
 
-/// Chooses the loans to time: all of them up to 25,600 a second, and one in 64 beyond.
-#[derive(Default)]
-pub(super) struct Sampler {
-    window_ends: Time,
-    loans: u32,
-}
-
-impl Sampler {
-    const ALL_TIMED: u32 = 256;
-
-    #[inline]
-    fn weight(&mut self, now: Time) -> u32 {
-        if now >= self.window_ends {
-            self.window_ends = now + Span::millis(10);
-            self.loans = 0;
-        }
-        self.loans = self.loans.wrapping_add(1);
-        match self.loans {
-            ..=Self::ALL_TIMED => 1,
-            n if n % 64 == 0 => 64,
-            _ => 0,
-        }
-    }
-}
-
 impl<C: Send + 'static, W> Machine<C, W> {
     /// The fast path: the connection that was used last, if nobody waits and it needs nothing.
     #[inline(always)]
@@ -142,7 +117,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
     /// Whether callers come so thick and fast that their readings of the clock keep `now` fresh.
     #[inline]
     pub(crate) fn is_rushed(&self) -> bool {
-        self.sampler.loans > Sampler::ALL_TIMED && self.now < self.sampler.window_ends
+        self.sampler.is_rushed(self.now)
     }
 
     /// A waiter looks for its answer.

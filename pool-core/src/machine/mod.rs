@@ -10,6 +10,7 @@ mod effects;
 mod loans;
 mod queue;
 mod results;
+mod sampler;
 mod slots;
 mod supply;
 mod sweep;
@@ -29,6 +30,7 @@ pub(crate) use self::effects::{Action, Effects, Event, Job, Moment, Order, RareE
 pub(crate) use self::loans::{Answer, Loan, Refusal};
 pub(crate) use self::queue::{Patience, Place, Request, WaiterId};
 use self::queue::{Queue, Status};
+use self::sampler::Sampler;
 pub(crate) use self::slots::SlotId;
 use self::slots::{Slots, State};
 pub(crate) use self::time::{Span, Time};
@@ -36,6 +38,7 @@ use self::warnings::Warnings;
 use crate::stats::{CloseReason, Histogram, Phase, Totals};
 use crate::{Config, Error, Reset, Validation};
 
+/// How often a pool that is in use feeds its warnings and its export.
 const PULSE: Span = Span::millis(1_000);
 
 /// Who asks for a connection.
@@ -109,10 +112,12 @@ pub(crate) struct Machine<C, W> {
     /// No deadline falls before this.
     next_sweep: Time,
     next_ticket: u64,
+    /// Counts up to retire every connection.
     generation: u64,
+    /// Counts up to make every connection suspect.
     suspicion: u64,
     closed: bool,
-    sampler: loans::Sampler,
+    sampler: Sampler,
     effects: Effects<W>,
     /// By time of last use, the latest at the back. Lending from there lets the others age out.
     idle: VecDeque<SlotId>,
@@ -143,6 +148,7 @@ pub(crate) struct Machine<C, W> {
     proof: Proof,
     rng: fastrand::Rng,
 
+    /// So many of the next dials count as rebuilds.
     unreplaced_deaths: usize,
     last_death: Time,
     /// When a check, a reset or a hook last ran out of time.
@@ -166,7 +172,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             generation: 0,
             suspicion: 0,
             closed: false,
-            sampler: loans::Sampler::default(),
+            sampler: Sampler::default(),
             effects: Effects::NONE,
             idle: VecDeque::new(),
             queue: Queue::new(),
@@ -309,10 +315,9 @@ impl<C: Send + 'static, W> Machine<C, W> {
             let Some(slot) = self.idle.pop_front() else {
                 break;
             };
-            let record = &self.slots[slot];
             if let Some(reason) = self.reason_to_close(slot) {
                 self.close_idle(slot, reason);
-            } else if self.is_suspect(slot) || self.now >= record.replied + record.keepalive {
+            } else if self.is_suspect(slot) || self.now >= self.slots[slot].due() {
                 self.check_idle(slot, Some(Action::Check));
             } else {
                 self.idle.push_back(slot);

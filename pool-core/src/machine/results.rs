@@ -8,6 +8,9 @@ use crate::{Error, ErrorKind, ServerLimits};
 /// A server that drops each connection at once is asked for another no sooner than this.
 const LEAST_LIFE: Span = Span::millis(1_000);
 
+/// How a check, a reset or a hook ended. The connection is missing if it ran out of time.
+type Serviced<C> = Result<(C, Option<ServerLimits>), (Option<C>, Error)>;
+
 impl<C: Send + 'static, W> Machine<C, W> {
     pub(crate) fn dialled(&mut self, slot: SlotId, result: Result<(C, ServerLimits), Error>) {
         let &State::Opening(dial) = self.slots.state(slot) else {
@@ -38,12 +41,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
     }
 
-    /// A check, a reset or a hook has ended. The connection is missing if it ran out of time.
-    pub(crate) fn serviced(
-        &mut self,
-        slot: SlotId,
-        result: Result<(C, Option<ServerLimits>), (Option<C>, Error)>,
-    ) {
+    pub(crate) fn serviced(&mut self, slot: SlotId, result: Serviced<C>) {
         self.effects.announce();
         let (State::Checking(errand) | State::Resetting(errand)) = *self.slots.state(slot) else {
             return self.finish_given_up(slot, result);
@@ -141,11 +139,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
     }
 
     /// A check ended by itself just as the pool gave it up.
-    fn finish_given_up(
-        &mut self,
-        slot: SlotId,
-        result: Result<(C, Option<ServerLimits>), (Option<C>, Error)>,
-    ) {
+    fn finish_given_up(&mut self, slot: SlotId, result: Serviced<C>) {
         let connection = match result {
             Ok((connection, _)) => Some(connection),
             Err((connection, error)) => {

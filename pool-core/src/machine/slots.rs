@@ -79,6 +79,14 @@ pub(super) struct Record {
     pub(super) ever_lent: bool,
 }
 
+impl Record {
+    /// When it needs a check or a close, if it stays idle.
+    #[inline]
+    pub(super) fn due(&self) -> Time {
+        self.expires.min(self.replied + self.keepalive)
+    }
+}
+
 struct Slot<C> {
     state: State<C>,
     overdue: bool,

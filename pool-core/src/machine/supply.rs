@@ -64,10 +64,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
         self.enter(slot, State::Idle(connection));
         let record = &self.slots[slot];
         let used = record.used;
-        let due = (record.replied + record.keepalive)
-            .min(record.expires)
-            .min(used + self.policy.idle_timeout);
-        self.wake_by(due);
+        self.wake_by(record.due().min(used + self.policy.idle_timeout));
         // A check is not a use. If it moved a connection up, the pool would never shrink.
         if used == self.now {
             self.idle.push_back(slot);

@@ -23,8 +23,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
             self.seek_proof();
         }
         for at in 0..self.idle.len() {
-            let record = &self.slots[self.idle[at]];
-            self.wake_by(record.expires.min(record.replied + record.keepalive));
+            self.wake_by(self.slots[self.idle[at]].due());
         }
         self.forget_old_trouble();
         self.pulse();

@@ -17,28 +17,28 @@ impl Time {
 }
 
 impl Span {
-    pub(crate) const ZERO: Self = Self(0);
-    pub(crate) const FOREVER: Self = Self(u64::MAX);
+    pub(super) const ZERO: Self = Self(0);
+    pub(super) const FOREVER: Self = Self(u64::MAX);
 
     pub(crate) const fn millis(millis: u64) -> Self {
         Self(millis * 1_000_000)
     }
 
-    pub(crate) fn times(self, factor: u64) -> Self {
+    pub(super) fn times(self, factor: u64) -> Self {
         Self(self.0.saturating_mul(factor))
     }
 
-    pub(crate) fn part(self, divisor: u64) -> Self {
+    pub(super) fn part(self, divisor: u64) -> Self {
         Self(self.0 / divisor)
     }
 
     /// A running average that soon forgets.
-    pub(crate) fn blend(self, sample: Self) -> Self {
+    pub(super) fn blend(self, sample: Self) -> Self {
         Self(self.0.midpoint(sample.0))
     }
 
     /// Takes off a random share of up to a fifth.
-    pub(crate) fn jittered(self, rng: &mut fastrand::Rng) -> Self {
+    pub(super) fn jittered(self, rng: &mut fastrand::Rng) -> Self {
         match self {
             Self::FOREVER => self,
             Self(nanos) => Self(nanos - rng.u64(..=nanos / 5)),
@@ -72,6 +72,14 @@ impl Add<Span> for Time {
     #[inline]
     fn add(self, span: Span) -> Self {
         Self(self.0.saturating_add(span.0))
+    }
+}
+
+impl Sub<Span> for Time {
+    type Output = Self;
+
+    fn sub(self, span: Span) -> Self {
+        Self(self.0.saturating_sub(span.0))
     }
 }
 

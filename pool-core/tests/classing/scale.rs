@@ -15,6 +15,7 @@ const SHAPES: &[[&str; 4]] = &[
     ["SELECT ", "set_config(", ", true)", ""],
     ["SELECT ", "a.", "", "f()"],
     ["SELECT ", "/* ", "*/ ", ""],
+    ["SELECT ", "/**/ -- \n", "", ""],
     ["SELECT ", "E'' -- \n", "", ""],
     ["SELECT $", "aaaa", "", ""],
     ["SELECT $a$", "$a $", "", ""],

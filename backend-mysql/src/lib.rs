@@ -25,7 +25,18 @@ pub use self::connect::Target;
 pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 pub use self::request::Done;
 
-/// An error from the pool or from its driver. [`driver`](millpond_core::Error::driver) gives the latter.
+/// An error from the pool or from its driver.
+///
+/// [`kind`](millpond_core::Error::kind) gives its [`ErrorKind`], and
+/// [`driver`](millpond_core::Error::driver) the driver's own error:
+///
+/// ```
+/// use millpond_mysql::{Error, mysql_async};
+///
+/// fn is_duplicate(error: &Error) -> bool {
+///     matches!(error.driver(), Some(mysql_async::Error::Server(reply)) if reply.code == 1062)
+/// }
+/// ```
 pub type Error = millpond_core::Error<mysql_async::Error>;
 
 /// A result with the pool's [`Error`].

@@ -23,7 +23,19 @@ pub use tokio_postgres::{self, Row};
 pub use self::connect::{Stream, Target, Transport};
 pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 
-/// An error from the pool or from its driver. [`driver`](millpond_core::Error::driver) gives the latter.
+/// An error from the pool or from its driver.
+///
+/// [`kind`](millpond_core::Error::kind) gives its [`ErrorKind`], and
+/// [`driver`](millpond_core::Error::driver) the driver's own error:
+///
+/// ```
+/// use millpond_postgres::Error;
+/// use millpond_postgres::tokio_postgres::error::SqlState;
+///
+/// fn is_duplicate(error: &Error) -> bool {
+///     error.driver().and_then(|error| error.code()) == Some(&SqlState::UNIQUE_VIOLATION)
+/// }
+/// ```
 pub type Error = millpond_core::Error<tokio_postgres::Error>;
 
 /// A result with the pool's [`Error`].

@@ -27,7 +27,20 @@ pub use millpond_core::{
 pub use pool::Pool;
 pub use rusqlite;
 
-/// An error from the pool or from SQLite. [`driver`](millpond_core::Error::driver) gives rusqlite's.
+/// An error from the pool or from its driver.
+///
+/// [`kind`](millpond_core::Error::kind) gives its [`ErrorKind`], and
+/// [`driver`](millpond_core::Error::driver) the driver's own error:
+///
+/// ```
+/// use millpond_sqlite::Error;
+/// use millpond_sqlite::rusqlite::ErrorCode;
+///
+/// fn breaks_a_constraint(error: &Error) -> bool {
+///     let code = error.driver().and_then(|error| error.sqlite_error_code());
+///     code == Some(ErrorCode::ConstraintViolation)
+/// }
+/// ```
 pub type Error = millpond_core::Error<rusqlite::Error>;
 
 /// A result with the pool's [`Error`].

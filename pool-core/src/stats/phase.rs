@@ -2,6 +2,7 @@
 
 /// The state of one connection's slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[doc(hidden)]
 pub enum Phase {
     /// No connection.
     Vacant,
@@ -52,6 +53,7 @@ impl Phase {
 
 /// How often each change of state has happened. The simulation reports its coverage from this.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Transitions([[u64; Phase::COUNT]; Phase::COUNT]);
 
 impl Transitions {

@@ -81,17 +81,12 @@ impl Census {
 impl Thread {
     pub(crate) async fn of(conn: &mut Conn) -> Result<Option<Self>, Error> {
         let census = Census::take(conn, &statements::look_at_self()).await?;
-        Ok(census.and_then(
-            |Census {
-                 server,
-                 mut sessions,
-             }| {
-                let (id, client, _) = sessions.pop()?;
-                // The handshake has room for 32 bits of the id. A proxy announces one of its own.
-                let is_direct = id & u64::from(u32::MAX) == u64::from(conn.id());
-                is_direct.then_some(Self { id, client, server })
-            },
-        ))
+        Ok(census.and_then(|mut census| {
+            let ((id, client, _), server) = (census.sessions.pop()?, census.server);
+            // The handshake has room for 32 bits of the id. A proxy announces one of its own.
+            let is_direct = id & u64::from(u32::MAX) == u64::from(conn.id());
+            is_direct.then_some(Self { id, client, server })
+        }))
     }
 }
 

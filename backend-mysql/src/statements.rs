@@ -22,7 +22,7 @@ pub(crate) const INITIAL_COLUMNS: &str = "@@session.sql_mode, @@session.time_zon
 
 /// In one value, all that may differ after a reset and matters. The server's time goes mostly by
 /// the column.
-pub(crate) const LIKENESS_COLUMN: &str = "JSON_ARRAY(CURRENT_USER(), DATABASE(), \
+pub(crate) const LIKENESS_COLUMN: &str = "CONCAT_WS(' ', CURRENT_USER(), QUOTE(DATABASE()), \
     @@character_set_client, @@character_set_results, @@collation_connection, @@autocommit, \
     @@completion_type, @@sql_mode, @@time_zone, @@wait_timeout, @@read_only, @@innodb_read_only \
     /*M! , @@tx_read_only, CURRENT_ROLE() */ /*!50720 , @@transaction_read_only */ \

@@ -2,6 +2,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use millpond_mysql::mysql_async::prelude::*;
 use millpond_mysql::mysql_async::{self, Opts, OptsBuilder};
 use millpond_mysql::{Lease, Pool};
+use millpond_testkit::{Kind, Server};
 use refinery_core::traits::r#async::{AsyncQuery, AsyncTransaction};
 use refinery_core::{AsyncMigrate, Migration, Runner};
 use time::OffsetDateTime;
@@ -148,4 +149,31 @@ async fn a_detached_connection_outlives_the_pool() {
         conn.query_first("SELECT CONNECTION_ID()").await.unwrap(),
         Some(id)
     );
+}
+
+#[tokio::test]
+#[ignore = "needs a MySQL server"]
+async fn a_reset_keeps_the_session_as_it_was_when_the_servers_defaults_change() {
+    let server = Server::start(Kind::Mysql).await;
+    let fixture = Fixture::on(&server).await;
+    let probe = "SELECT CONCAT_WS(' ', CONNECTION_ID(), @@autocommit, @@completion_type, \
+                 @@sql_mode, @@time_zone, @@character_set_client, @@collation_connection)";
+    for (name, value) in [
+        ("autocommit", "0"),
+        ("completion_type", "'CHAIN'"),
+        ("sql_mode", "'ANSI_QUOTES'"),
+        ("time_zone", "'+09:00'"),
+    ] {
+        // A new pool each time, since one that has needed to restore anything goes on doing so.
+        let db = fixture.pool().await;
+        let before: Option<String> = db.query_first(probe).await.unwrap();
+        let change = format!("SET @was = @@global.{name}, GLOBAL {name} = {value}");
+        fixture.admin.execute(&change).await;
+        db.acquire().await.unwrap().ping().await.unwrap();
+        assert_eq!(db.query_first(probe).await.unwrap(), before, "{name}");
+        fixture
+            .admin
+            .execute(&format!("SET GLOBAL {name} = @was"))
+            .await;
+    }
 }

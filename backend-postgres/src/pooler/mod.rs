@@ -3,22 +3,17 @@
 //! The driver numbers its statements by process, so a named one that stays on a shared session could
 //! be run in place of another process's. Nothing named is therefore left there.
 
-use std::convert::Infallible;
-use std::future::{Ready, ready};
-use std::io;
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+mod detect;
 
-use futures_util::FutureExt;
+use std::sync::Arc;
+
 use millpond_core::sql::Fault;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_postgres::Column;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 use tokio_postgres::types::Type;
-use tokio_postgres::{CancelToken, Column};
 
+pub(crate) use self::detect::announced_pid;
 use crate::fault::{Failure, failure};
 use crate::link::Link;
 use crate::statements::deallocate;
@@ -108,66 +103,4 @@ async fn take_hold(link: &Link, maybe_in_transaction: bool) -> Result<Hold, toki
     }
     let taken = link.client.batch_execute(pooled::BY_TRANSACTION.take).await;
     taken.map(|()| pooled::BY_TRANSACTION)
-}
-
-/// The process id that the handshake announced. A pooler makes one up.
-///
-/// The driver has no getter for it, but writes it into a cancel request, which goes nowhere here.
-pub(crate) fn announced_pid(token: &CancelToken) -> Option<i32> {
-    let mut written = Vec::new();
-    let cancel = token.cancel_query_raw(Recorder(&mut written), NoEncryption);
-    cancel.now_or_never()?.ok()?;
-    let pid_and_key = written.last_chunk::<8>()?;
-    Some(i32::from_be_bytes(*pid_and_key.first_chunk()?))
-}
-
-/// Agrees to TLS if asked, and keeps what is written.
-struct Recorder<'a>(&'a mut Vec<u8>);
-
-struct NoEncryption;
-
-impl<'a> TlsConnect<Recorder<'a>> for NoEncryption {
-    type Stream = Recorder<'a>;
-    type Error = Infallible;
-    type Future = Ready<Result<Recorder<'a>, Infallible>>;
-
-    fn connect(self, stream: Recorder<'a>) -> Self::Future {
-        ready(Ok(stream))
-    }
-}
-
-impl TlsStream for Recorder<'_> {
-    fn channel_binding(&self) -> ChannelBinding {
-        ChannelBinding::none()
-    }
-}
-
-impl AsyncRead for Recorder<'_> {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        buffer.put_slice(b"S");
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Recorder<'_> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.0.extend_from_slice(bytes);
-        Poll::Ready(Ok(bytes.len()))
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
 }

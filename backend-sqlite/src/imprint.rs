@@ -12,6 +12,7 @@
               features that the crate does not ask for"
 )]
 
+use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::{mem, ptr};
@@ -20,7 +21,8 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ffi};
 
 /// The beginnings of the names of modules that SQLite registers by itself, on their first use.
-const BUILT_IN_MODULES: [&str; 5] = [
+const BUILT_IN_MODULES: [&str; 6] = [
+    "carray",
     "pragma_",
     "json_each",
     "json_tree",
@@ -31,6 +33,7 @@ const BUILT_IN_MODULES: [&str; 5] = [
 /// How one connection looked when it had been set up.
 pub(crate) struct Imprint {
     settings: Words,
+    length_limit: c_int,
     modules: Words,
     added_modules: usize,
 }
@@ -45,6 +48,7 @@ impl Imprint {
         Ok(Self {
             added_modules: added_modules(connection)?,
             settings: Words::at(layout.settings.iter().cloned().flatten(), connection),
+            length_limit: length_limit(connection),
             modules: Words::at(layout.modules.clone(), connection),
         })
     }
@@ -52,6 +56,7 @@ impl Imprint {
     #[inline]
     pub(crate) fn matches(&mut self, connection: &Connection) -> bool {
         self.settings.differing(connection).next().is_none()
+            && self.length_limit == length_limit(connection)
             && (self.modules.differing(connection).next().is_none() || self.excuses(connection))
     }
 
@@ -64,6 +69,13 @@ impl Imprint {
         }
         excused
     }
+}
+
+/// The first limit is asked for, because before SQLite 3.37 its word holds the count of changes too.
+#[inline]
+fn length_limit(connection: &Connection) -> c_int {
+    // SAFETY: the handle is open, and is not kept. A negative value changes nothing.
+    unsafe { ffi::sqlite3_limit(connection.handle(), ffi::SQLITE_LIMIT_LENGTH, -1) }
 }
 
 fn added_modules(connection: &Connection) -> rusqlite::Result<usize> {
@@ -97,7 +109,7 @@ impl Words {
 fn reader(connection: &Connection) -> impl Fn(usize) -> usize {
     // SAFETY: the handle is not kept beyond the borrow.
     let start = unsafe { connection.handle() }.cast::<usize>();
-    // SAFETY: every connection is one aligned, zeroed allocation of the same size, and `place` is
+    // SAFETY: every connection is one aligned struct that SQLite has zeroed, and `place` is
     // inside it. Another thread writes only the interrupt flag, which no layout includes.
     move |place| unsafe { start.add(place).read_volatile() }
 }
@@ -115,10 +127,18 @@ impl Layout {
         let scratch = Connection::open_in_memory()?;
         let (name, mark) = (c"millpond".as_ptr(), ptr::dangling_mut());
         // SAFETY: the handle is open until the end, and the module outlives it. SQLite took the
-        // handle from its own allocator. No callback is given, so `mark` is never followed.
+        // handle from its own allocator. No callback is given, so no mark is ever followed.
         unsafe {
             let handle = scratch.handle();
-            let size = ffi::sqlite3_msize(handle.cast()) as usize / size_of::<usize>();
+            let allotted = ffi::sqlite3_msize(handle.cast()) as usize / size_of::<usize>();
+            // An allocator may allot more than SQLite initialises. The busy handler lies after all
+            // that is watched, so no word beyond it is read.
+            let end = ptr::from_ref(&module).cast_mut();
+            ffi::sqlite3_busy_handler(handle, None, end.cast());
+            let size = (0..allotted)
+                .map(reader(&scratch))
+                .take_while(|&word| word != end.addr())
+                .count();
             let changed_by = |change: &dyn Fn()| {
                 let before = Words::at(0..size, &scratch);
                 change();
@@ -147,7 +167,7 @@ impl Layout {
             let flags = changed_by(&|| _ = scratch.set_db_config(defensive, !was_defensive));
             // SQLite ignores the numbers of limits that it does not have.
             let limits =
-                changed_by(&|| (0..64).for_each(|id| _ = ffi::sqlite3_limit(handle, id, 1)));
+                changed_by(&|| (1..64).for_each(|id| _ = ffi::sqlite3_limit(handle, id, 1)));
             Ok(Self {
                 settings: [functions, collations, hooks, flags, limits],
                 modules,
@@ -159,6 +179,21 @@ impl Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Before SQLite 3.37, the count of changes shares a word with the first limit.
+    #[test]
+    fn a_limit_shows_and_a_write_does_not() {
+        for limit in [ffi::SQLITE_LIMIT_LENGTH, ffi::SQLITE_LIMIT_SQL_LENGTH] {
+            let connection = Connection::open_in_memory().unwrap();
+            let mut imprint = Imprint::of(&connection).unwrap();
+            let write = "CREATE TABLE t (n); INSERT INTO t VALUES (1)";
+            connection.execute_batch(write).unwrap();
+            assert!(imprint.matches(&connection));
+            // SAFETY: the handle is open, and is not kept.
+            unsafe { ffi::sqlite3_limit(connection.handle(), limit, 1000) };
+            assert!(!imprint.matches(&connection));
+        }
+    }
 
     /// A closure can set these through rusqlite 0.40. Later versions ask for `&mut Connection`.
     #[test]

@@ -241,8 +241,11 @@ impl Shared {
 /// Called often by a running job. A slow one offers its core while quick ones are about, which would
 /// otherwise wait out its time slice, and their callers too.
 pub(crate) fn give_way() {
-    CURRENT.with_borrow_mut(|current| {
-        let Some((shared, due)) = current else { return };
+    // A thread that is ending may have lost its locals, and it is none of the pool's.
+    let _ = CURRENT.try_with(|current| {
+        let Some((shared, due)) = &mut *current.borrow_mut() else {
+            return;
+        };
         let now = Instant::now();
         if now < *due {
             return;

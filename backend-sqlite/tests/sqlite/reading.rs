@@ -1,6 +1,8 @@
 //! What a read sees, and what it may not do.
 
-use std::sync::{Arc, Barrier};
+use std::cell::Cell;
+use std::sync::{Arc, Barrier, mpsc};
+use std::time::Duration;
 
 use millpond_sqlite::{Error, ErrorKind, Pool};
 
@@ -96,4 +98,26 @@ async fn a_closure_may_fail_with_the_users_own_error() {
     Pool::close(&db, AGES).await.unwrap();
     let closed = db.try_read(|_| Ok(())).await;
     assert!(matches!(closed, Err(ShopError::Pool(e)) if e.kind() == ErrorKind::Closed));
+}
+
+#[test]
+fn a_read_on_a_thread_that_is_ending_keeps_its_deadline() {
+    struct Farewell(Pool, mpsc::Sender<millpond_sqlite::Result<()>>);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            let _ = self.1.send(self.0.read_blocking(sql(ENDLESS)));
+        }
+    }
+    thread_local!(static FAREWELL: Cell<Option<Farewell>> = const { Cell::new(None) });
+
+    let builder = Pool::builder(":memory:").call_timeout(Duration::from_millis(10));
+    let db = builder.open_blocking().unwrap();
+    let (sender, answer) = mpsc::channel();
+    std::thread::spawn(move || {
+        // What the pool keeps for this thread is made later, and so destroyed sooner.
+        FAREWELL.set(Some(Farewell(db.clone(), sender)));
+        db.read_blocking(sql(ENDLESS)).unwrap_err();
+    });
+    let outcome = answer.recv_timeout(AGES).unwrap();
+    fails(outcome, ErrorKind::CallTimeout, "call_timeout");
 }

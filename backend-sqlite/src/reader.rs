@@ -74,8 +74,8 @@ pub(crate) fn read<T, E: From<Error>>(
     })?;
     if opened.snapshot.is_none() {
         native.run(Control::BeginRead).map_err(Error::from)?;
-        // SQLite takes the snapshot later still. Without a log, it would keep the writer out.
-        opened.snapshot = (opened.has_log && ticket.is_some()).then(Instant::now);
+        // SQLite takes the snapshot later still.
+        opened.snapshot = (opened.shares_snapshots && ticket.is_some()).then(Instant::now);
     }
     let terms = Terms {
         actor: Actor::Closure,

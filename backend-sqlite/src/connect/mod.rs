@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
-use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags};
+use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags, Row};
 
 use self::location::Access;
 pub(crate) use self::location::Location;
@@ -43,7 +43,8 @@ pub(crate) struct Opened {
     pub(crate) keys: Keys,
     /// The log, if this connection should keep it short.
     pub(crate) log: Option<PathBuf>,
-    pub(crate) has_log: bool,
+    /// Whether it is a reader whose snapshots keep no writer out, so that reads may share them.
+    pub(crate) shares_snapshots: bool,
     /// When the read transaction began, if it is open and may be shared.
     pub(crate) snapshot: Option<Instant>,
 }
@@ -114,6 +115,8 @@ impl Database {
             true => Keys::prepare(&connection).map_err(explain)?,
             false => Keys::Unenforced,
         };
+        let shares_snapshots =
+            role == Role::Reader && has_log && every_file_has_log(&connection).map_err(explain)?;
         files.opened = true;
         Ok(Opened {
             native: Native::new(connection, guard)?,
@@ -121,7 +124,7 @@ impl Database {
             read_only,
             keys,
             log,
-            has_log,
+            shares_snapshots,
             snapshot: None,
         })
     }
@@ -193,6 +196,19 @@ impl Database {
         let message = format!("`after_connect` must not {fault}");
         Err(Error::new(ErrorKind::Misuse, message))
     }
+}
+
+/// `after_connect` may have attached files, each with a journal mode of its own.
+fn every_file_has_log(connection: &Connection) -> rusqlite::Result<bool> {
+    let mut all = true;
+    connection.pragma_query(None, "database_list", |row| {
+        let schema = row.get_ref("name")?.as_str()?;
+        let is_wal = |row: &Row<'_>| Ok(row.get_ref(0)?.as_str()? == "wal");
+        all &= row.get_ref("file")?.as_bytes()?.is_empty()
+            || connection.pragma_query_value(Some(schema), "journal_mode", is_wal)?;
+        Ok(())
+    })?;
+    Ok(all)
 }
 
 /// A user who turns automatic checkpoints off, as a replicator needs, turns off the pool's too.

@@ -85,6 +85,14 @@ impl Watch {
             {
                 format!("the savepoint `{SAVEPOINT}` is the pool's own; choose another name")
             }
+            // It fails once the transaction has read anything, as a shared snapshot may have.
+            (AuthAction::Pragma { pragma_name, .. }, _)
+                if pragma_name.eq_ignore_ascii_case("wal_checkpoint") =>
+            {
+                "a checkpoint cannot run in the transaction of `read` or `write`; run it on a \
+                 lease from `acquire`"
+                    .into()
+            }
             (_, Some(pragma)) if RESERVED_PRAGMAS.contains(&pragma.as_str()) => {
                 format!(
                     "`read` and `write` cannot set `PRAGMA {pragma}`; set it in `after_connect`"

@@ -146,3 +146,42 @@ async fn without_a_log_no_read_inherits_a_lock() {
         first.await.and(second.await).unwrap();
     }
 }
+
+#[tokio::test]
+async fn no_read_inherits_a_lock_on_an_attached_file_without_a_log() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let other = folder.path().join("other.db");
+    let attach = format!(
+        "PRAGMA journal_mode = WAL; ATTACH '{}' AS other",
+        other.display()
+    );
+    let attach = move |c: &mut Connection| c.execute_batch(&attach);
+    sql("CREATE TABLE u (n)")(&Connection::open(&other).unwrap()).unwrap();
+    let db = Db::with(|builder| builder.max_size(1).after_connect(attach)).await;
+    for _ in 0..TRIES {
+        let outsider = Connection::open(&other).unwrap();
+        let write_outside = move |_: &Connection| sql("INSERT INTO u VALUES (1)")(&outsider);
+        let look = sql("SELECT * FROM u");
+        let queue = || (start(db.read(look)), start(db.read(write_outside)));
+        let (first, second) = in_line(&db, queue).await;
+        first.await.and(second.await).unwrap();
+    }
+}
+
+/// It would work in a new snapshot, and fail in one that a neighbour has read from.
+#[tokio::test]
+async fn a_checkpoint_belongs_on_a_lease() {
+    let db = one_reader().await;
+    let checkpoint = sql("PRAGMA wal_checkpoint");
+    let queue = || (start(db.read(rows)), start(db.read(checkpoint.clone())));
+    let (first, second) = in_line(&db, queue).await;
+    first.await.unwrap();
+    fails(second.await, ErrorKind::Misuse, "lease");
+    fails(
+        db.read(checkpoint.clone()).await,
+        ErrorKind::Misuse,
+        "lease",
+    );
+    let mut lease = db.acquire().await.unwrap();
+    lease.run(move |c| checkpoint(c)).await.unwrap();
+}

@@ -68,7 +68,9 @@ impl Location {
 
     fn from_url(scheme: &str, rest: &str, settings: &mut Settings) -> Result<Self> {
         // Rails and JDBC put one of SQLite's own URIs behind their scheme.
-        if let Some(("file:", rest)) = strip_scheme(rest.trim_start_matches('/')) {
+        if scheme != "file:"
+            && let Some(("file:", rest)) = strip_scheme(rest.trim_start_matches('/'))
+        {
             return Self::from_url("file:", rest, settings);
         }
         let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -294,6 +296,12 @@ mod tests {
     fn a_plain_path_is_taken_literally() {
         let path = parse("/d/50%25 off?.db").path.unwrap();
         assert_eq!(path, Path::new("/d/50%25 off?.db"));
+    }
+
+    #[test]
+    fn only_one_file_scheme_is_removed() {
+        let path = parse(&format!("sqlite:file:/{}", "file:".repeat(100_000))).path;
+        assert!(path.unwrap().to_str().unwrap().starts_with("/file:file:"));
     }
 
     #[test]

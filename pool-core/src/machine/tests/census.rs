@@ -30,10 +30,11 @@ fn the_server_is_blamed_only_if_it_holds_more_connections_than_the_borrowers_do(
 }
 
 #[test]
-fn a_prompt_upkeep_task_is_not_late() {
+fn the_upkeep_task_is_late_by_the_time_since_its_timer() {
     let mut rig = Rig::warm(sized(1, 1));
-    rig.pass(5_000);
-    assert!(!rig.machine.census().upkeep_is_late(Span::ZERO));
+    let census = rig.machine.advance(rig.timer + Span::millis(100)).census();
+    assert!(census.upkeep_is_late(Span::millis(100)));
+    assert!(!census.upkeep_is_late(Span::millis(101)));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! How many dials begin, and when.
 
+use std::time::Duration;
+
 use super::rig::{Rig, sized};
 use crate::ErrorKind::{Rejected, Unavailable};
 use crate::machine::dialling::Dialling;
@@ -63,7 +65,7 @@ fn the_rate_lets_a_large_pool_be_refilled_twice_a_second() {
     let mut dialling = Dialling::new();
     let mut dials_until = |end: Time| {
         let mut count = 0;
-        while dialling.next_at(0, true, 500) <= end {
+        while count < 5_000 && dialling.next_at(0, true, 500) <= end {
             dialling.began(Time::START, 500);
             count += 1;
         }
@@ -71,6 +73,18 @@ fn the_rate_lets_a_large_pool_be_refilled_twice_a_second() {
     };
     assert!((1_000..1_020).contains(&dials_until(Time::START)));
     assert_eq!(dials_until(Time::START + Span::millis(1_000)), 1_000);
+}
+
+#[test]
+fn a_silent_probe_is_joined_after_a_second_and_no_sooner() {
+    let mut rig = Rig::cold(sized(0, 2).leak_warning(Duration::from_millis(300)), None);
+    // A sweep follows this, and must leave the probe alone.
+    rig.step(|machine| machine.resize(3));
+    rig.queue();
+    rig.pass(999);
+    assert_eq!(rig.dials().len(), 1);
+    rig.pass(1);
+    assert_eq!(rig.dials().len(), 2);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What a connection needs before it is lent, and who may wait for one.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::rig::{Rig, TRUST_WINDOW, sized};
 use crate::machine::{Answer, Machine, Moment};
@@ -63,6 +64,21 @@ fn in_a_rush_one_loan_in_64_is_timed() {
     rig.pass(10);
     assert!(!rig.machine.is_rushed());
     assert_eq!(timed_of(&mut rig, 3), 3);
+}
+
+#[test]
+fn joining_a_long_line_takes_no_longer_than_joining_a_short_one() {
+    let is_flat = |_| {
+        let mut rig = Rig::cold(sized(1, 1), None);
+        let [first, _, last] = [100, 10_000, 100].map(|callers| {
+            let start = Instant::now();
+            rig.crowd(callers);
+            start.elapsed()
+        });
+        last < 10 * first
+    };
+    // A busy machine gets more tries.
+    assert!((0..5).any(is_flat));
 }
 
 #[cfg(feature = "sql")]

@@ -139,9 +139,13 @@ impl Rig {
 
     /// Every job succeeds, and so does each that follows from it.
     pub(super) fn finish_jobs(&mut self) {
-        while let Some(&slot) = self.jobs.keys().next() {
+        for _ in 0..1_000 {
+            let Some(&slot) = self.jobs.keys().next() else {
+                return;
+            };
             self.finish(slot);
         }
+        panic!("the jobs never end");
     }
 
     pub(super) fn finish_a_dial(&mut self) {

@@ -1,7 +1,8 @@
 //! When the upkeep task runs, and the warnings that it keeps.
 
+use super::request;
 use super::rig::{Rig, SERVER_LIMIT, sized};
-use crate::machine::{Machine, Time};
+use crate::machine::{Machine, Patience, Time};
 use crate::stats::Warning;
 use crate::{Condition, Limit, Settings, Validation};
 
@@ -30,6 +31,18 @@ fn an_unused_pool_sleeps() {
     rig.give_back(loan, Condition::Clean);
     rig.pass(3_000);
     assert_eq!(rig.timer, Time::NEVER);
+}
+
+#[test]
+fn only_the_first_caller_after_a_sleep_wakes_the_upkeep_task() {
+    let mut rig = Rig::warm(timeless(1, 1));
+    rig.pass(3_000);
+    let loan = rig.borrow();
+    let machine = &mut rig.machine;
+    machine.upkeep(&mut Vec::new(), &mut Some(()));
+    machine.acquire(request(Patience::Default), &mut None);
+    machine.release(loan.slot, loan.connection, Condition::Clean, None);
+    assert!(machine.take_effects().is_none());
 }
 
 #[test]

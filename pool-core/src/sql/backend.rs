@@ -251,14 +251,14 @@ impl<D: Driver> Backend for SqlBackend<D> {
             None => role.bare,
         };
         role.settled = Some(survey);
+        if role.was_writable != Some(true) && !survey.read_only {
+            self.0.demotion.note_writable();
+        }
         let was_writable = role.was_writable == Some(true) || !survey.read_only;
         role.was_writable = Some(was_writable);
         let in_doubt = role.doubts_answered != self.0.demotion.doubts();
         if was_writable && survey.read_only {
             return Err(self.demoted(session));
-        }
-        if was_writable {
-            self.0.demotion.expect_writes();
         }
         if in_doubt {
             self.check(session).await?;

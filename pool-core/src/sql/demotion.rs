@@ -60,6 +60,12 @@ impl Demotion {
         self.expects_writes.store(true, Relaxed);
     }
 
+    /// A session is writable that was not known to be, so any run of failed searches is over.
+    pub(super) fn note_writable(&self) {
+        self.expect_writes();
+        self.history.lock().failing_since = None;
+    }
+
     /// How many doubts have been raised. A connection that has answered fewer needs a check.
     pub(super) fn doubts(&self) -> u64 {
         self.doubts.load(Relaxed)

@@ -171,6 +171,27 @@ pub async fn raw_access_to_replicas_is_soon_quick_and_still_finds_a_primary<S: S
     assert_eq!(primary.stored().await, [1]);
 }
 
+pub async fn failed_searches_of_long_ago_do_not_count_against_raw_writers<S: ServerSubject>() {
+    let (standby, primary) = standby_and_primary(S::KIND).await;
+    let pool: S = primary.relayed(sized(1)).await;
+    let move_to = async |rig: &Rig| {
+        primary.relay.retarget(rig.server.addr());
+        pool.retire_all();
+        at_rest(&pool).await;
+    };
+    move_to(&standby).await;
+    Way::Pool.write(&pool, -1).await.unwrap_err();
+    // This waits for a search, which fails. None follows that could find the primary.
+    drop(pool.acquire().await.unwrap());
+    move_to(&primary).await;
+    // Longer than raw writers wait for searches that keep failing.
+    tokio::time::sleep(Duration::from_millis(5_100)).await;
+
+    move_to(&standby).await;
+    primary.relay.retarget(primary.server.addr());
+    second_write_succeeds(&pool, Way::Raw, &primary).await;
+}
+
 pub async fn deliberate_read_only_work_retires_nothing<S: ServerSubject>() {
     let rig = server_with_table(S::KIND).await;
     let refused_without_harm = async |pool: &S, first: Option<&str>| {

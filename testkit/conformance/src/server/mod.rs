@@ -69,6 +69,7 @@ macro_rules! server_cases {
             writes_resume_when_the_address_moves_late,
             writes_reach_a_host_that_was_away_at_the_start,
             raw_access_to_replicas_is_soon_quick_and_still_finds_a_primary,
+            failed_searches_of_long_ago_do_not_count_against_raw_writers,
             deliberate_read_only_work_retires_nothing,
         });
         $crate::cases!($subject, [#[$attribute]], server::lifecycle {

@@ -53,7 +53,10 @@ impl Meter {
                 }
                 sleep(Duration::from_millis(25)).await;
             }
-            report(Event::Usage(self.usage()));
+            // An outage empties the pool, and its refilling would then look like growth.
+            if 4 * self.connections().len() >= 3 * peak {
+                report(Event::Usage(self.usage()));
+            }
         }
     }
 

@@ -143,8 +143,11 @@ fn measure(suite: &'static str, mut case: Case<'_>, rounds: usize, length: Durat
         })
         .collect();
     let mut measured: Vec<Vec<Round>> = (0..count).map(|_| Vec::new()).collect();
-    for round in 0..rounds {
-        for who in (0..count).map(|turn| (round + turn) % count) {
+    // Shuffled, so that nobody always follows the same contender and inherits its wake.
+    let (mut order, mut rng): (Vec<_>, _) = ((0..count).collect(), fastrand::Rng::with_seed(0));
+    for _ in 0..rounds {
+        rng.shuffle(&mut order);
+        for &who in &order {
             measured[who].push(case.contenders[who].1(length));
         }
     }

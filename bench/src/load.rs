@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use millpond_mysql::Pool;
-use millpond_mysql::mysql_async::Conn;
 use millpond_mysql::mysql_async::prelude::Queryable;
+use millpond_mysql::mysql_async::{self, Conn};
 use millpond_testkit::Kind;
 use serde_json::json;
 
@@ -55,6 +55,17 @@ pub fn run(bench: &mut Bench) {
             })
         });
         measure("pooled", count, pooled);
+        // Its tail is what the server and the scheduler give any pool.
+        let options = "prefer_socket=false&pool_min=20&pool_max=50&reset_connection=false";
+        let drivers = async { mysql_async::Pool::from_url(format!("{url}?{options}")).unwrap() };
+        let peer = callers.on(drivers, |pool, call| {
+            Box::pin(async move {
+                let mut connection = pool.get_conn().await.unwrap();
+                let done = connection.exec_drop(statement(call.id), (call.id,)).await;
+                FAILURES.fetch_add(done.is_err().into(), Relaxed);
+            })
+        });
+        measure("mysql_async, tuned", count, peer);
         let unpooled = callers.on(
             async { format!("{url}?prefer_socket=false") },
             |url, call| {
@@ -111,7 +122,7 @@ fn print(bench: &Bench, name: &str, callers: usize, mut rounds: Vec<Figures>, se
         return println!("{row}");
     }
     println!(
-        "load: {callers:>3} callers, {name:8} {per_second:>7.0}/s  mean {mean:>7.1?}  p99 {p99:>7.1?} \
+        "load: {callers:>3} callers, {name:18} {per_second:>7.0}/s  mean {mean:>7.1?}  p99 {p99:>7.1?} \
          ({:.1}x the mean, at worst {worst:.1}x)  at most {sessions:>3} sessions  {failures} failed",
         median.tail(),
     );

@@ -50,13 +50,10 @@ impl MySql {
         Self { dialer, fuse }
     }
 
-    async fn set_up(
-        &self,
-        conn: &mut Conn,
-    ) -> Result<(Baseline, Survey, Duration, Option<Thread>), Error> {
+    async fn set_up(&self, conn: &mut Conn) -> Result<(Baseline, Duration, Option<Thread>), Error> {
         let began = Instant::now();
         let established = Baseline::establish(conn, self.dialer.session_setup()).await;
-        let (baseline, survey) = established.map_err(setup_error)?;
+        let baseline = established.map_err(setup_error)?;
         let round_trip = began.elapsed();
         let thread = Thread::of(conn).await?;
         if self.fuse.get().is_none()
@@ -65,7 +62,7 @@ impl MySql {
             self.fuse.get_or_init(|| statement.clone());
             conn.close(statement).await?;
         }
-        Ok((baseline, survey, round_trip, thread))
+        Ok((baseline, round_trip, thread))
     }
 }
 
@@ -119,9 +116,8 @@ impl Driver for MySql {
         let set_up = within(limit, async {
             self.set_up(link.conn()).await.map_err(Error::cast)
         });
-        let (baseline, survey, round_trip, thread) =
-            set_up.await.map_err(millpond_core::Error::cast)?;
-        let endpoint = dialed.endpoint;
+        let (baseline, round_trip, thread) = set_up.await.map_err(millpond_core::Error::cast)?;
+        let (endpoint, survey) = (dialed.endpoint, baseline.survey);
         Ok(Dialed {
             connection: Connection {
                 link,

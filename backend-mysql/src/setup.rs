@@ -23,7 +23,7 @@ pub(crate) struct Baseline {
     standing: Standing,
     /// The session's likeness when it was last seen to be in order, and its survey then.
     likeness: Option<Value>,
-    survey: Survey,
+    pub(crate) survey: Survey,
 }
 
 /// The columns of a full report.
@@ -110,22 +110,18 @@ pub(crate) async fn survey(conn: &mut Conn) -> Result<Survey, Failure> {
 
 impl Baseline {
     /// Sets a new session up. `from_url` is the URL's part of that.
-    pub(crate) async fn establish(
-        conn: &mut Conn,
-        from_url: &str,
-    ) -> Result<(Self, Survey), Failure> {
+    pub(crate) async fn establish(conn: &mut Conn, from_url: &str) -> Result<Self, Failure> {
         let (set_up, columns) = (statements::set_up(from_url), [FULL, &[INITIAL_COLUMNS]]);
         let mut report = Report::after(conn, Some(&set_up), &columns.concat()).await?;
         let (likeness, survey, standing) = (report.next(), report.survey(), report.standing());
         let [sql_mode, time_zone] = [(); 2].map(|()| report.next().unwrap_or(Value::NULL));
-        let baseline = Self {
+        Ok(Self {
             set_up: statements::set_up_again(from_url, [&sql_mode, &time_zone]),
             needs_set_up: false,
             standing,
             likeness,
             survey,
-        };
-        Ok((baseline, survey))
+        })
     }
 
     /// Two round trips, and more if the session then differs from what it was.

@@ -77,9 +77,15 @@ impl<'a, B: Backend> Acquire<'a, B> {
     /// Awaits `first` before getting in line. Both waits share the one deadline.
     #[cfg(feature = "sql")]
     pub(crate) async fn after(&mut self, first: impl Future) {
-        let (began, limit) = (Instant::now(), self.limit());
-        let _ = tokio::time::timeout(limit, first).await;
-        let left = limit.saturating_sub(began.elapsed()).into();
+        let began = Instant::now();
+        let _ = tokio::time::timeout(self.limit(), first).await;
+        self.deduct(began.elapsed());
+    }
+
+    /// Counts a wait elsewhere towards the deadline.
+    #[cfg(feature = "sql")]
+    pub(super) fn deduct(&mut self, waited: Duration) {
+        let left = self.limit().saturating_sub(waited).into();
         self.manner = match self.manner {
             Manner::Plain => Manner::Resumed(left),
             Manner::Within(_) => Manner::Within(left),

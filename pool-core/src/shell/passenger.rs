@@ -1,11 +1,10 @@
 //! Callers that wait on another's place in line, as pipelined reads do.
 
-use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Shared;
-use super::acquire::{Acquire, Manner};
+use super::acquire::Acquire;
 use crate::machine::{Machine, Moment};
 use crate::{Backend, Pool, Reset, Validation};
 
@@ -44,12 +43,9 @@ impl<B: Backend> Pool<B> {
 
     /// A place of its own in line, for a caller that has `waited` on a shared one.
     pub(crate) fn acquire_after(&self, waited: Duration) -> Acquire<'_, B> {
-        let left = (self.context().config().acquire_timeout).saturating_sub(waited);
-        Acquire::new(
-            self.shared(),
-            Location::caller(),
-            Manner::Resumed(left.into()),
-        )
+        let mut acquire = self.acquire();
+        acquire.deduct(waited);
+        acquire
     }
 
     /// `None` if `max_waiters` are waiting.

@@ -251,13 +251,12 @@ impl<D: Driver> Backend for SqlBackend<D> {
             None => role.bare,
         };
         role.settled = Some(survey);
-        if role.was_writable != Some(true) && !survey.read_only {
+        if !role.was_writable && !survey.read_only {
+            role.was_writable = true;
             self.0.demotion.note_writable();
         }
-        let was_writable = role.was_writable == Some(true) || !survey.read_only;
-        role.was_writable = Some(was_writable);
         let in_doubt = role.doubts_answered != self.0.demotion.doubts();
-        if was_writable && survey.read_only {
+        if role.was_writable && survey.read_only {
             return Err(self.demoted(session));
         }
         if in_doubt {

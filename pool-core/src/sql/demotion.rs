@@ -87,7 +87,7 @@ impl Demotion {
 
     /// Takes note of a read-only error on a session in this `role`.
     pub(super) fn write_refused(&self, role: &Role, context: &Context) {
-        if role.was_writable == Some(true) {
+        if role.was_writable {
             self.doubts.fetch_add(1, Relaxed);
             context.suspect_all();
         } else if self.is_stand_in(role) {
@@ -103,7 +103,7 @@ impl Demotion {
     }
 
     fn is_stand_in(&self, role: &Role) -> bool {
-        role.was_writable == Some(false)
+        !role.was_writable
             && self.expects_writes.load(Relaxed)
             && role.generation == self.generation()
     }

@@ -92,7 +92,7 @@ pub(super) struct Role {
     /// Whether the user's setup may make the two differ.
     pub(super) set_up: bool,
     /// Whether it has ever been settled as writable.
-    pub(super) was_writable: Option<bool>,
+    pub(super) was_writable: bool,
     pub(super) doubts_answered: u64,
     /// How often the pool had been retired for a better server when this was dialled.
     pub(super) generation: u64,
@@ -128,7 +128,7 @@ impl<D: Driver> Session<D> {
                 bare: dialed.survey,
                 settled: None,
                 set_up: false,
-                was_writable: None,
+                was_writable: false,
                 doubts_answered: 0,
                 generation: 0,
             },

@@ -1,23 +1,10 @@
 use millpond_mysql::mysql_async::prelude::*;
 use millpond_mysql::{Pool, Validation};
-use millpond_testkit::eventually;
 
 use crate::support::Fixture;
 
 const INSERT: &str = "INSERT INTO t () VALUES ()";
 const UPDATE: &str = "UPDATE t SET n = NULL";
-
-/// The round trips of `work`, once it is warm, and of the clean-up after it.
-async fn warm_cost(fixture: &Fixture, db: &Pool, work: impl AsyncFn()) -> usize {
-    let mut cost = 0;
-    for _ in 0..2 {
-        let before = fixture.relay.round_trips();
-        work().await;
-        eventually("it is idle", async || db.stats().connections.idle == 1).await;
-        cost = fixture.relay.round_trips() - before;
-    }
-    cost
-}
 
 #[tokio::test]
 #[ignore = "needs a MySQL server"]
@@ -49,35 +36,47 @@ async fn each_kind_of_use_costs_the_fewest_round_trips() {
     let costs = [
         (
             "a prepared write",
-            warm_cost(&fixture, &db, prepared).await,
+            fixture.warm_cost(|| db.stats(), prepared).await,
             1,
         ),
-        ("a write as text", warm_cost(&fixture, &db, text).await, 1),
+        (
+            "a write as text",
+            fixture.warm_cost(|| db.stats(), text).await,
+            1,
+        ),
         (
             "an update on a lease",
-            warm_cost(&fixture, &db, async || on_lease(UPDATE).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || on_lease(UPDATE).await)
+                .await,
             1,
         ),
         // One clears the id that the borrower before has generated.
         (
             "an insert on a lease",
-            warm_cost(&fixture, &db, async || on_lease(INSERT).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || on_lease(INSERT).await)
+                .await,
             2,
         ),
-        ("raw access", warm_cost(&fixture, &db, raw).await, 3),
+        ("raw access", fixture.warm_cost(|| db.stats(), raw).await, 3),
         (
             "a look at the driver's connection",
-            warm_cost(&fixture, &db, look).await,
+            fixture.warm_cost(|| db.stats(), look).await,
             0,
         ),
         (
             "three statements",
-            warm_cost(&fixture, &db, async || transaction(true).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || transaction(true).await)
+                .await,
             5,
         ),
         (
             "three dropped",
-            warm_cost(&fixture, &db, async || transaction(false).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || transaction(false).await)
+                .await,
             5,
         ),
     ];
@@ -101,5 +100,5 @@ async fn a_session_that_differs_from_the_servers_defaults_is_reset_in_as_few() {
         assert_eq!(zone, Some("+05:00".to_owned()));
     };
     raw().await;
-    assert_eq!(warm_cost(&fixture, &db, raw).await, 3);
+    assert_eq!(fixture.warm_cost(|| db.stats(), raw).await, 3);
 }

@@ -1,24 +1,12 @@
 use std::time::Duration;
 
+use millpond_postgres::ErrorKind;
 use millpond_postgres::tokio_postgres::types::Type;
-use millpond_postgres::{ErrorKind, Pool};
-use millpond_testkit::{Fault, eventually};
+use millpond_testkit::Fault;
 
 use crate::support::{Fixture, assert_fails};
 
 const WRITE: &str = "INSERT INTO t DEFAULT VALUES";
-
-/// The round trips of `work`, once it is warm, and of the clean-up after it.
-async fn warm_cost(fixture: &Fixture, db: &Pool, work: impl AsyncFn()) -> usize {
-    let mut cost = 0;
-    for _ in 0..2 {
-        let before = fixture.relay.round_trips();
-        work().await;
-        eventually("it is idle", async || db.stats().connections.idle == 1).await;
-        cost = fixture.relay.round_trips() - before;
-    }
-    cost
-}
 
 #[tokio::test]
 #[ignore = "needs a PostgreSQL server"]
@@ -46,38 +34,48 @@ async fn each_kind_of_use_costs_the_fewest_round_trips() {
     let costs = [
         (
             "a write",
-            warm_cost(&fixture, &db, async || call(WRITE).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || call(WRITE).await)
+                .await,
             1,
         ),
         (
             "a write on a lease",
-            warm_cost(&fixture, &db, on_lease).await,
+            fixture.warm_cost(|| db.stats(), on_lease).await,
             1,
         ),
         (
             "a harmless function",
-            warm_cost(&fixture, &db, async || call("SELECT harmless()").await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || call("SELECT harmless()").await)
+                .await,
             1,
         ),
         (
             "another function",
-            warm_cost(&fixture, &db, async || call("SELECT mine()").await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || call("SELECT mine()").await)
+                .await,
             2,
         ),
-        ("raw access", warm_cost(&fixture, &db, raw).await, 2),
+        ("raw access", fixture.warm_cost(|| db.stats(), raw).await, 2),
         (
             "three statements",
-            warm_cost(&fixture, &db, async || transaction(WRITE).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || transaction(WRITE).await)
+                .await,
             4,
         ),
         (
             "a local setting",
-            warm_cost(&fixture, &db, async || transaction(tenant).await).await,
+            fixture
+                .warm_cost(|| db.stats(), async || transaction(tenant).await)
+                .await,
             4,
         ),
         (
             "an empty transaction",
-            warm_cost(&fixture, &db, empty).await,
+            fixture.warm_cost(|| db.stats(), empty).await,
             0,
         ),
     ];
@@ -96,7 +94,7 @@ async fn setup_adds_only_its_own_round_trip_to_a_reset() {
     let db = db.connect().await.unwrap();
     fixture.relay.all(Fault::Delay(Duration::from_millis(20)));
     let raw = async || drop(db.acquire().await.unwrap().simple_query("").await.unwrap());
-    assert_eq!(warm_cost(&fixture, &db, raw).await, 3);
+    assert_eq!(fixture.warm_cost(|| db.stats(), raw).await, 3);
 }
 
 #[tokio::test]

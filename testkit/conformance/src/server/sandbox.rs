@@ -1,5 +1,6 @@
 //! Where the backends' own tests run.
 
+use millpond_core::Stats;
 use millpond_testkit::{Account, Admin, Kind, Relay, Server, eventually};
 
 /// A database of one test's own, with a table `t`, reached through a relay.
@@ -46,6 +47,18 @@ impl Sandbox {
 
     pub async fn until_stopped(&self, part: &str) {
         eventually("the statement stops", async || !self.is_running(part).await).await;
+    }
+
+    /// The round trips of `work` on a pool of one, once it is warm, and of the clean-up after it.
+    pub async fn warm_cost(&self, stats: impl Fn() -> Stats, work: impl AsyncFn()) -> usize {
+        let mut cost = 0;
+        for _ in 0..2 {
+            let before = self.relay.round_trips();
+            work().await;
+            eventually("it is idle", async || stats().connections.idle == 1).await;
+            cost = self.relay.round_trips() - before;
+        }
+        cost
     }
 
     /// Drops `call` once the server is running a statement that contains `part`.

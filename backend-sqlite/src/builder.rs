@@ -8,12 +8,11 @@ use std::time::Duration;
 use millpond_core::{Settings, block_on};
 use rusqlite::Connection;
 
-use crate::backend::{CorePool, Sqlite};
-use crate::connect::{Hook, Location, Role};
+use crate::connect::{Hook, Location};
 use crate::database::Database;
+use crate::read::Readers;
+use crate::write::Writer;
 use crate::{Pool, Result};
-
-type CoreBuilder = millpond_core::Builder<Sqlite>;
 
 /// Settings and hooks for a [`Pool`] that is yet to be opened.
 ///
@@ -71,7 +70,12 @@ impl Builder {
         Ok(Pool::new(writer.lazy()?, readers.lazy()?))
     }
 
-    fn split(self) -> Result<(CoreBuilder, CoreBuilder)> {
+    fn split(
+        self,
+    ) -> Result<(
+        millpond_core::Builder<Writer>,
+        millpond_core::Builder<Readers>,
+    )> {
         let mut settings = self.settings;
         settings.own_runtime.get_or_insert(true);
         let config = settings.resolve(Duration::MAX);
@@ -80,14 +84,10 @@ impl Builder {
             .name(format!("{}.writer", config.name))
             .min_size(config.min_size.min(1))
             .max_size(1);
-        let database = Arc::new(Database::new(self.location?, config, self.after_connect));
-        let builder = |role| {
-            let database = Arc::clone(&database);
-            CorePool::builder(Sqlite { database, role })
-        };
+        let database = Database::new(self.location?, config, self.after_connect);
         Ok((
-            builder(Role::Writer).settings(for_writer),
-            builder(Role::Reader).settings(settings),
+            millpond_core::Pool::builder(Writer(Arc::clone(&database))).settings(for_writer),
+            millpond_core::Pool::builder(Readers(database)).settings(settings),
         ))
     }
 }

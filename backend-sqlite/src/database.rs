@@ -1,72 +1,119 @@
 //! What all connections to one database share.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use millpond_core::Config;
 use parking_lot::{Mutex, RwLock};
 use rusqlite::ffi;
 
-use crate::connect::{Files, Hook, Location};
+use crate::connect::{Files, Hook, Location, Opening};
 use crate::guard::LOCK_POLL;
-use crate::native::failure;
+use crate::idle::Usage;
+use crate::native::{self, failure};
 use crate::ticket::Ticket;
-use crate::workers::Workers;
-use crate::{Error, ErrorKind, Result};
+use crate::workers::chores;
+use crate::write::Slot;
+use crate::{Error, ErrorKind, Result, read};
 
 pub(crate) struct Database {
+    this: Weak<Self>,
+    /// Alike for pools on the same path.
+    pub(crate) id: u64,
     pub(crate) config: Config,
     pub(crate) location: Location,
-    /// What SQLite opens.
-    pub(crate) name: PathBuf,
     pub(crate) after_connect: Vec<Hook>,
-    /// Held while a connection opens or closes. Of two that close at once, each would leave the
-    /// log to the other.
+    /// Held while a connection opens, which may wait for one that is about to close.
+    pub(crate) opening: Mutex<Opening>,
+    /// Also held while a connection closes. Of two that close at once, each would leave the log to
+    /// the other.
     pub(crate) files: Mutex<Files>,
     /// Memory has no WAL, so readers and the writer exclude each other. They take turns here,
     /// because polling SQLite's locks would starve one side.
     turns: Option<RwLock<()>>,
     /// Whether the writer is waiting for another process, or gave up on it last time.
     pub(crate) contended: AtomicBool,
-    /// The threads that run reads.
-    pub(crate) readers: Workers,
-    /// The threads for the writer, and for opening and closing. None of that waits in a queue.
-    pub(crate) chores: Workers,
+    pub(crate) readers: read::Connections,
+    /// The writer, and for a moment its successor or a probe.
+    writers: Mutex<Vec<Weak<Slot>>>,
+    pub(crate) usage: Usage,
+    has_stopped: AtomicBool,
 }
 
 impl Database {
-    pub(crate) fn new(location: Location, config: Config, after_connect: Vec<Hook>) -> Self {
+    pub(crate) fn new(location: Location, config: Config, after_connect: Vec<Hook>) -> Arc<Self> {
         static IN_MEMORY: AtomicU64 = AtomicU64::new(0);
         #[cfg(all(unix, target_pointer_width = "64"))]
-        crate::fork::prepare();
-        let name = location.file_name().unwrap_or_else(|| {
-            // The counter's address tells apart two versions of this crate in one program.
-            let number = IN_MEMORY.fetch_add(1, Ordering::Relaxed);
-            format!("file:/millpond-{:p}-{number}?vfs=memdb", &IN_MEMORY).into()
-        });
-        Self {
+        native::fork::prepare();
+        let id = match &location.path {
+            Some(path) => BuildHasherDefault::<DefaultHasher>::default().hash_one(path),
+            None => IN_MEMORY.fetch_add(1, Ordering::Relaxed),
+        };
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            id,
             config,
-            name,
             after_connect,
+            opening: Mutex::default(),
             files: Mutex::default(),
             turns: location.path.is_none().then(RwLock::default),
             contended: AtomicBool::new(false),
-            readers: Workers::queueing("millpond-read"),
-            chores: Workers::eager("millpond-write"),
+            readers: read::Connections::default(),
+            writers: Mutex::default(),
+            usage: Usage::default(),
+            has_stopped: AtomicBool::new(false),
             location,
-        }
+        })
     }
 
-    /// Connections to a deleted file go on working, and all that they store is lost.
-    pub(crate) fn check_file(&self) -> Result<()> {
-        match self.location.path.as_deref().map(Path::metadata) {
-            Some(Err(cause)) => {
-                let message = format!("{self} can no longer be found");
-                Err(Error::new(ErrorKind::Unavailable, message).with_cause(cause))
-            }
-            _ => Ok(()),
+    pub(crate) fn memory_uri(&self) -> String {
+        let vfs = native::memory::vfs();
+        format!("file:/{vfs}-{}?vfs={vfs}", self.id)
+    }
+
+    pub(crate) fn add_writer(&self, slot: &Arc<Slot>) {
+        let mut writers = self.writers.lock();
+        writers.retain(|writer| writer.strong_count() > 0);
+        writers.push(Arc::downgrade(slot));
+    }
+
+    pub(crate) fn writers(&self) -> Vec<Arc<Slot>> {
+        self.writers
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
+    }
+
+    /// Fails once a file has been deleted or replaced.
+    pub(crate) fn check_files(&self) -> Result<()> {
+        let checked = self.files.lock().check();
+        checked.inspect_err(|error| self.stop(error))
+    }
+
+    pub(crate) fn check_files_and_logs(&self) -> Result<()> {
+        let checked = self.files.lock().check_logs();
+        checked.inspect_err(|error| self.stop(error))?;
+        self.check_files()
+    }
+
+    /// Closes every connection as soon as it is free. They read the old file, and share its index
+    /// of the log with whoever opens the new one.
+    fn stop(&self, error: &Error) {
+        if let Some(database) = self.this.upgrade()
+            && !self.has_stopped.swap(true, Ordering::Relaxed)
+        {
+            tracing::error!(%error, "the SQLite pool has stopped");
+            self.readers.retire();
+            chores().push(move || {
+                database.readers.close_retired(&database);
+                for writer in database.writers() {
+                    writer.session.lock().close();
+                }
+            });
         }
     }
 

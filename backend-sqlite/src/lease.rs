@@ -6,12 +6,15 @@ use std::sync::Arc;
 use millpond_core::refuse_async_thread;
 use rusqlite::Connection;
 
-use crate::backend::{CoreLease, off_thread};
 use crate::ticket::CancelOnDrop;
+use crate::workers::off_thread;
+use crate::write::Writer;
 use crate::{Error, Result};
 
-/// The writer, outside any transaction, for migrations, `VACUUM` and closures that can run only
-/// once. Writes wait until it is dropped; reads go on.
+type CoreLease = millpond_core::Lease<Writer>;
+
+/// The writer, outside any transaction, for migrations, `VACUUM` and transactions that span an
+/// `await`. Writes wait until it is dropped; reads go on.
 ///
 /// What one closure leaves on the connection, an open transaction included, is there for the next
 /// closure of this lease. Dropping the lease rolls back and undoes all of it.
@@ -55,7 +58,7 @@ impl Lease {
         let ticket = caller.ticket();
         let lease = Arc::clone(&self.0);
         let work = move || lease.slot.session.lock().lend(Some(ticket), closure);
-        off_thread(&self.0.slot.database, work).await
+        off_thread(work).await
     }
 
     /// As [`run`](Self::run), on this thread. On an async thread it is an error.
@@ -89,8 +92,7 @@ impl Lease {
     pub async fn detach(self) -> Result<Connection> {
         self.check_process()?;
         let slot = Arc::clone(&self.0.slot);
-        let database = Arc::clone(&slot.database);
-        off_thread(&database, move || {
+        off_thread(move || {
             let connection = slot.session.lock().detach();
             drop(Arc::into_inner(self.0).map(CoreLease::detach));
             connection

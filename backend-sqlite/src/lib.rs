@@ -1,25 +1,21 @@
 #![doc = include_str!("../README.md")]
 
-mod backend;
-mod batch;
+mod backup;
 mod builder;
-mod checkpoint;
+mod calls;
+mod closure;
 mod connect;
 mod database;
-#[cfg(all(unix, target_pointer_width = "64"))]
-mod fork;
 mod guard;
-mod imprint;
-mod keys;
+mod idle;
 mod lease;
 mod native;
 mod pool;
-mod reader;
-mod relay;
-mod session;
+mod read;
+mod stream;
 mod ticket;
 mod workers;
-mod writer;
+mod write;
 
 pub use builder::Builder;
 pub use lease::Lease;
@@ -28,6 +24,7 @@ pub use millpond_core::{
 };
 pub use pool::Pool;
 pub use rusqlite;
+pub use stream::RowStream;
 
 /// An error from the pool or from its driver.
 ///

@@ -5,27 +5,30 @@ use std::fmt;
 use std::panic::Location;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join;
-use millpond_core::{Acquire, Health, Holder, Stats, block_on, refuse_async_thread};
-use rusqlite::{Connection, ffi};
-use tokio::sync::oneshot;
+use millpond_core::{Acquire, Health, Holder, Stats, refuse_async_thread};
+use rusqlite::{Connection, Params, Row, Transaction};
 
-use crate::backend::{CorePool, Sqlite, answered, off_thread};
-use crate::batch::Write;
+use crate::backup::Draft;
+use crate::calls::{self, explain_read, explain_wait, wait};
 use crate::database::Database;
-use crate::relay::when_lent;
+use crate::read::{self, Readers};
+use crate::stream::Buffer;
 use crate::ticket::CancelOnDrop;
-use crate::{Builder, Error, ErrorKind, Lease, Result, reader, writer};
+use crate::workers::off_thread;
+use crate::write::{Write, Writer, refuse_nested};
+use crate::{Builder, Error, Lease, Result, RowStream};
+
+type CorePool<B> = millpond_core::Pool<B>;
 
 /// One writer and several readers on one SQLite database. A clone is another handle on the same
 /// pool.
 #[derive(Clone)]
 pub struct Pool {
-    writer: CorePool,
-    readers: CorePool,
+    writer: CorePool<Writer>,
+    readers: CorePool<Readers>,
 }
 
 impl Pool {
@@ -45,7 +48,7 @@ impl Pool {
         Builder::new(target.as_ref())
     }
 
-    pub(crate) fn new(writer: CorePool, readers: CorePool) -> Self {
+    pub(crate) fn new(writer: CorePool<Writer>, readers: CorePool<Readers>) -> Self {
         Self { writer, readers }
     }
 
@@ -73,15 +76,7 @@ impl Pool {
         E: From<Error> + Send + 'static,
     {
         let (readers, site) = (self.readers.clone(), Location::caller());
-        async move {
-            let caller = CancelOnDrop::default();
-            let (ticket, (reply, answer)) = (caller.ticket(), oneshot::channel());
-            let _queued = when_lent(readers, site, move |lease| match lease {
-                Ok(lease) => reader::submit(lease, ticket, closure, reply),
-                Err(error) => drop(reply.send(Err(error.into()))),
-            });
-            answered(answer).await
-        }
+        async move { calls::read(readers, site, &CancelOnDrop::default(), closure).await }
     }
 
     /// As [`read`](Self::read), on this thread, so the closure may borrow. On an async thread it is
@@ -100,19 +95,80 @@ impl Pool {
         &self,
         closure: impl FnOnce(&Connection) -> Result<T, E>,
     ) -> Result<T, E> {
+        refuse_nested(self.database())?;
         let mut lease = self.readers.acquire_blocking().map_err(|error| {
             // The core refuses an async thread too, but under its own method's name.
             refuse_async_thread("read_blocking").map_or_else(millpond_core::Error::cast, |()| error)
         })?;
-        lease.read_blocking(|session| reader::read(session, None, closure))
+        read::read(&mut lease, None, closure)
+    }
+
+    /// Runs a query on a reader, and gives its rows as `map` makes them. It returns with the first
+    /// row, so an error in the SQL comes before any response has begun.
+    ///
+    /// The query runs only a little ahead of the stream. `call_timeout` leaves out the time that it
+    /// waits for the stream's consumer.
+    #[track_caller]
+    pub fn query_stream<T, S, P, F>(
+        &self,
+        sql: S,
+        params: P,
+        map: F,
+    ) -> impl Future<Output = Result<RowStream<T>>> + Send + use<T, S, P, F>
+    where
+        S: Into<String>,
+        P: Params + Send + 'static,
+        F: FnMut(&Row<'_>) -> rusqlite::Result<T> + Send + 'static,
+        T: Send + 'static,
+    {
+        let (readers, site) = (self.readers.clone(), Location::caller());
+        let (sql, buffer) = (sql.into(), Buffer::new());
+        let filled = Arc::clone(&buffer);
+        let read = async move {
+            let caller = CancelOnDrop::default();
+            let ticket = caller.ticket();
+            let fill = move |connection: &Connection| {
+                (filled.fill(connection, &ticket, (&sql, params), map)).map_err(explain_read)
+            };
+            calls::read(readers, site, &caller, fill).await
+        };
+        RowStream::start(buffer, Box::pin(read))
+    }
+
+    /// Copies one snapshot of the main database to a file, while writes go on. A file of that name
+    /// is replaced. `Ok` means that the copy is on disk; after an error, or if the future is dropped,
+    /// the path has either what it had before or the whole copy.
+    ///
+    /// It refuses the database's own files as [`Misuse`](crate::ErrorKind::Misuse).
+    #[track_caller]
+    pub fn backup<P: AsRef<Path>>(
+        &self,
+        path: P,
+    ) -> impl Future<Output = Result<()>> + Send + use<P> {
+        let (readers, site) = (self.readers.clone(), Location::caller());
+        let path = path.as_ref().to_owned();
+        async move {
+            let caller = CancelOnDrop::default();
+            let ticket = caller.ticket();
+            let copy = move |connection: &Connection| Draft::of(connection, &path, &ticket);
+            let draft = calls::read(readers, site, &caller, copy).await?;
+            let ticket = caller.ticket();
+            off_thread(move || draft.publish(&ticket)).await
+        }
+    }
+
+    /// As [`backup`](Self::backup), for a thread that may block.
+    #[track_caller]
+    pub fn backup_blocking(&self, path: impl AsRef<Path>) -> Result<()> {
+        wait("backup_blocking", self.backup(path))
     }
 
     /// Runs `closure` in a transaction on the writer. `Ok` means that its work is on disk. An error
-    /// or a panic rolls it back, and so does dropping the future before the commit has begun.
+    /// or a panic rolls it back, and so does dropping the future before the closure has returned.
     ///
     /// Writes that queue together share one commit, with the outcome of running them one by one. If
-    /// one of them spoils that, a clone of the closure runs again, so it should have no effect
-    /// outside the database. One that can run only once belongs on a [`Lease`].
+    /// SQLite rolls all of them back, a clone of the closure runs again, so it should have no effect
+    /// outside the database. One that has belongs in [`write_once`](Self::write_once).
     #[track_caller]
     pub fn write<T, F>(&self, closure: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
     where
@@ -133,18 +189,9 @@ impl Pool {
         T: Send + 'static,
         E: From<Error> + Send + 'static,
     {
-        let (pool, site) = (self.writer.clone(), Location::caller());
-        async move {
-            let caller = CancelOnDrop::default();
-            let (reply, answer) = oneshot::channel();
-            let write = Write::new(closure, reply, caller.ticket());
-            let database = Arc::clone(&pool.backend().database);
-            let _queued = when_lent(pool, site, move |lease| match lease {
-                Ok(lease) => writer::submit(write, lease),
-                Err(error) => write.answer(Some(explain_wait(&database, error))),
-            });
-            answered(answer).await
-        }
+        calls::write(self.writer.clone(), |reply, ticket| {
+            Write::repeatable(closure, reply, ticket)
+        })
     }
 
     /// As [`write`](Self::write), for a plain thread or `spawn_blocking`. On an async thread it is
@@ -167,8 +214,58 @@ impl Pool {
         T: Send + 'static,
         E: From<Error> + Send + 'static,
     {
-        self.refuse_nested_write()?;
-        block_on("write_blocking", self.try_write(closure)).map_err(millpond_core::Error::cast)?
+        let write = |reply, ticket| Write::repeatable(closure, reply, ticket);
+        calls::write_blocking("write_blocking", &self.writer, write)
+    }
+
+    /// As [`write`](Self::write), but the closure never runs again, and so shares no commit. It gets
+    /// rusqlite's `Transaction`, which the pool commits or rolls back.
+    #[track_caller]
+    pub fn write_once<T, F>(&self, closure: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        F: FnOnce(&mut Transaction<'_>) -> rusqlite::Result<T> + Send + 'static,
+        T: Send + 'static,
+    {
+        self.try_write_once(|transaction| Ok(closure(transaction)?))
+    }
+
+    /// As [`write_once`](Self::write_once), with an error type of your own.
+    #[track_caller]
+    pub fn try_write_once<T, E, F>(
+        &self,
+        closure: F,
+    ) -> impl Future<Output = Result<T, E>> + Send + use<T, E, F>
+    where
+        F: FnOnce(&mut Transaction<'_>) -> Result<T, E> + Send + 'static,
+        T: Send + 'static,
+        E: From<Error> + Send + 'static,
+    {
+        calls::write(self.writer.clone(), |reply, ticket| {
+            Write::once(closure, reply, ticket)
+        })
+    }
+
+    /// As [`write_once`](Self::write_once), for a thread that may block.
+    #[track_caller]
+    pub fn write_once_blocking<T: Send + 'static>(
+        &self,
+        closure: impl FnOnce(&mut Transaction<'_>) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.try_write_once_blocking(|transaction| Ok(closure(transaction)?))
+    }
+
+    /// As [`write_once_blocking`](Self::write_once_blocking), with an error type of your own.
+    #[track_caller]
+    pub fn try_write_once_blocking<T, E>(
+        &self,
+        closure: impl FnOnce(&mut Transaction<'_>) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E>
+    where
+        T: Send + 'static,
+        E: From<Error> + Send + 'static,
+    {
+        let write = |reply, ticket| Write::once(closure, reply, ticket);
+        calls::write_blocking("write_once_blocking", &self.writer, write)
     }
 
     /// Waits its turn for sole use of the writer, for at most `acquire_timeout`.
@@ -187,7 +284,7 @@ impl Pool {
     }
 
     /// Takes the writer only if nobody has it or waits for it, and otherwise fails at once as
-    /// [`Busy`](ErrorKind::Busy).
+    /// [`Busy`](crate::ErrorKind::Busy).
     #[track_caller]
     pub fn try_acquire(&self) -> impl Future<Output = Result<Lease>> + Send + '_ {
         self.lease(self.writer.try_acquire())
@@ -197,7 +294,7 @@ impl Pool {
     /// is an error.
     #[track_caller]
     pub fn acquire_blocking(&self) -> Result<Lease> {
-        self.refuse_nested_write()?;
+        refuse_nested(self.database())?;
         let lease = self.writer.acquire_blocking().map(Lease::new);
         lease.map_err(|error| explain_wait(self.database(), error))
     }
@@ -212,6 +309,14 @@ impl Pool {
     /// Asks whether the database can be used now, without queueing behind callers. The pool is
     /// saturated when the writer, or every reader, is taken.
     pub async fn health(&self) -> Health {
+        let database = Arc::clone(self.database());
+        let files = async {
+            self.readers.context().check_process()?;
+            off_thread(move || database.check_files()).await
+        };
+        if let Err(lost) = files.await {
+            return Health::Down(lost.cast());
+        }
         let writer = async {
             // Probing a lent writer would open a second one, to learn what the readers already tell.
             match self.writer.holders().is_empty() {
@@ -237,6 +342,7 @@ impl Pool {
 
     /// Replaces every connection. Lent ones serve their borrowers to the end.
     pub fn retire_all(&self) {
+        self.database().readers.retire();
         self.readers.retire_all();
         self.writer.retire_all();
     }
@@ -254,7 +360,7 @@ impl Pool {
                     database.release();
                     Ok(())
                 };
-                off_thread(self.database(), release).await
+                off_thread(release).await
             }
             (Err(readers), Err(writer)) => Err(readers.with_cause(writer)),
             (Err(error), _) | (_, Err(error)) => Err(error),
@@ -263,25 +369,17 @@ impl Pool {
 
     /// As [`close`](Self::close), for a plain thread.
     pub fn close_blocking(&self, limit: Duration) -> Result<()> {
-        block_on("close_blocking", self.close(limit)).map_err(millpond_core::Error::cast)?
+        wait("close_blocking", self.close(limit))
     }
 
-    async fn lease(&self, acquire: Acquire<'_, Sqlite>) -> Result<Lease> {
+    async fn lease(&self, acquire: Acquire<'_, Writer>) -> Result<Lease> {
+        refuse_nested(self.database())?;
         let lease = acquire.await.map(Lease::new);
         lease.map_err(|error| explain_wait(self.database(), error))
     }
 
     fn database(&self) -> &Arc<Database> {
-        &self.writer.backend().database
-    }
-
-    fn refuse_nested_write(&self) -> Result<()> {
-        if writer::is_writing(self.database()) {
-            let message = "a `write` closure cannot wait for the writer that it runs on; use the \
-                           connection that it was given";
-            return Err(Error::new(ErrorKind::Misuse, message));
-        }
-        Ok(())
+        &self.writer.backend().0
     }
 }
 
@@ -292,26 +390,5 @@ impl fmt::Debug for Pool {
             .field("writer", &self.writer)
             .field("readers", &self.readers)
             .finish()
-    }
-}
-
-/// The core can only say that the writer is taken, not that it is stuck behind another process.
-fn explain_wait(database: &Database, error: Error) -> Error {
-    if error.kind() == ErrorKind::Busy && database.contended.load(Ordering::Relaxed) {
-        error.with_cause(database.locked())
-    } else {
-        error
-    }
-}
-
-fn explain_read(error: rusqlite::Error) -> Error {
-    match error
-        .sqlite_error()
-        .map(|error| i32::from(error.extended_code))
-    {
-        Some(ffi::SQLITE_READONLY) => {
-            Error::from(error).reframe(ErrorKind::Misuse, "`read` cannot write; use `write`")
-        }
-        _ => error.into(),
     }
 }

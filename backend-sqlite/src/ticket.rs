@@ -1,8 +1,8 @@
 //! How a caller that gives up stops its own work, and nobody else's.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rusqlite::InterruptHandle;
@@ -12,6 +12,8 @@ pub(crate) struct Ticket {
     /// When the call was made.
     pub(crate) issued: Instant,
     cancelled: AtomicBool,
+    /// Microseconds that its closure has waited for the caller, which `call_timeout` leaves out.
+    excused: AtomicU64,
     /// Set only while this call's closure runs. Interrupting under the lock keeps a late cancel
     /// from hitting the next closure.
     running_on: Mutex<Option<Arc<InterruptHandle>>>,
@@ -22,6 +24,7 @@ impl Default for Ticket {
         Self {
             issued: Instant::now(),
             cancelled: AtomicBool::new(false),
+            excused: AtomicU64::new(0),
             running_on: Mutex::default(),
         }
     }
@@ -30,6 +33,14 @@ impl Default for Ticket {
 impl Ticket {
     pub(crate) fn is_cancelled(&self) -> bool {
         self.cancelled.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn excuse(&self, wait: Duration) {
+        (self.excused).fetch_add(wait.as_micros() as u64, Ordering::Relaxed);
+    }
+
+    pub(crate) fn excused(&self) -> Duration {
+        Duration::from_micros(self.excused.load(Ordering::Relaxed))
     }
 
     pub(crate) fn set_running_on(&self, connection: Option<Arc<InterruptHandle>>) {

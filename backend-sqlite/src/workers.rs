@@ -1,19 +1,22 @@
-//! The threads that keep SQLite off the async threads.
+//! The threads that keep SQLite off the async threads. Every pool in the process shares them.
 //!
 //! A thread switch costs several point reads, so a few threads drain the queue while the rest
 //! sleep. One more stands by, and steps in when the queue stops moving behind slow jobs. Every job
-//! belongs to a connection, so the pool's size bounds the queue and the threads.
+//! belongs to a connection, so the pools' sizes bound the queue and the threads.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
+use millpond_core::PerProcess;
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::oneshot;
+
+use crate::{Error, ErrorKind, Result};
 
 /// How often the standby looks at the queue.
 const TICK: Duration = Duration::from_micros(250);
@@ -23,7 +26,7 @@ const TINY: Duration = Duration::from_micros(20);
 /// How long a thread looks out for the next job before it sleeps: about a caller's round trip.
 const SPIN: Duration = Duration::from_micros(50);
 /// How long a thread sleeps before it ends.
-const LINGER: Duration = Duration::from_secs(10);
+const LINGER: Duration = Duration::from_secs(3);
 
 /// A job that has run this long gives way to quicker ones.
 const SLOW: Duration = Duration::from_millis(1);
@@ -33,15 +36,50 @@ const TURN: Duration = Duration::from_micros(50);
 const LATELY: Duration = Duration::from_millis(20);
 
 thread_local! {
-    /// On a queueing thread, its workers, and when its job next gives way.
-    static CURRENT: RefCell<Option<(Arc<Shared>, Instant)>> = const { RefCell::new(None) };
+    /// On a thread for reads, when its job next gives way.
+    static GIVES_WAY: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// The threads for reads, which are many and mostly quick.
+pub(crate) fn reads() -> &'static Workers {
+    static READS: PerProcess<Workers> = PerProcess::new();
+    (READS.cell()).get_or_init(|| Workers::new("millpond-read", true))
+}
+
+/// The threads for writers, and for opening and closing. Each such job gets one at once.
+pub(crate) fn chores() -> &'static Workers {
+    static CHORES: PerProcess<Workers> = PerProcess::new();
+    (CHORES.cell()).get_or_init(|| Workers::new("millpond-write", false))
+}
+
+/// Runs `work` as a chore, to its end even if the future is dropped.
+pub(crate) async fn off_thread<T, E>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, E>
+where
+    T: Send + 'static,
+    E: From<Error> + Send + 'static,
+{
+    let (reply, answer) = oneshot::channel();
+    chores().push(move || drop(reply.send(work())));
+    answered(answer).await
+}
+
+pub(crate) async fn answered<T, E: From<Error>>(
+    answer: oneshot::Receiver<Result<T, E>>,
+) -> Result<T, E> {
+    let lost = |_| {
+        Error::new(
+            ErrorKind::OutcomeUnknown,
+            "a worker panicked before it answered",
+        )
+    };
+    answer.await.map_err(lost)?
 }
 
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(crate) struct Workers(Arc<Shared>);
-
-struct Shared {
+pub(crate) struct Workers {
     name: &'static str,
     cores: usize,
     /// Whether jobs may wait for a thread that is busy, rather than get one each.
@@ -69,50 +107,27 @@ struct State {
     /// which a forked child inherits without the threads.
     asleep: Vec<Thread>,
     has_standby: bool,
-    closed: bool,
 }
 
 impl Workers {
-    /// For many jobs that are mostly quick.
-    pub(crate) fn queueing(name: &'static str) -> Self {
-        Self::new(name, true)
-    }
-
-    /// Gives each job a thread at once.
-    pub(crate) fn eager(name: &'static str) -> Self {
-        Self::new(name, false)
-    }
-
     fn new(name: &'static str, queues: bool) -> Self {
-        static CORES: LazyLock<usize> =
-            LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
-        Self(Arc::new(Shared {
+        Self {
             name,
-            cores: *CORES,
+            cores: thread::available_parallelism().map_or(1, usize::from),
             queues,
             state: Mutex::default(),
             pushed: AtomicBool::new(false),
-        }))
+        }
     }
 
-    pub(crate) fn push(&self, job: impl FnOnce() + Send + 'static) {
+    pub(crate) fn push(&'static self, job: impl FnOnce() + Send + 'static) {
         let job = Box::new(job);
-        let mut state = self.0.state.lock();
+        let mut state = self.state.lock();
         state.queue.push_back(job);
-        self.0.unlock_and_summon(state);
-        self.0.pushed.store(true, Ordering::Relaxed);
+        self.unlock_and_summon(state);
+        self.pushed.store(true, Ordering::Relaxed);
     }
-}
 
-impl Drop for Workers {
-    fn drop(&mut self) {
-        let mut state = self.0.state.lock();
-        state.closed = true;
-        state.asleep.iter().for_each(Thread::unpark);
-    }
-}
-
-impl Shared {
     /// Whether one more job may start. Tiny jobs cost their callers as much as they cost here, so
     /// they leave half of the cores to the callers.
     fn has_room(&self, state: &State) -> bool {
@@ -124,7 +139,7 @@ impl Shared {
     }
 
     /// Sees to it that a thread will come for the queue.
-    fn unlock_and_summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+    fn unlock_and_summon(&'static self, mut state: MutexGuard<'_, State>) {
         let watched = state.has_standby && !self.has_room(&state);
         if state.queue.is_empty() || state.searching > 0 || watched {
             return;
@@ -140,10 +155,9 @@ impl Shared {
         }
     }
 
-    fn spawn(self: &Arc<Self>) {
-        let shared = Arc::clone(self);
+    fn spawn(&'static self) {
         let builder = thread::Builder::new().name(self.name.into());
-        let Err(error) = builder.spawn(move || shared.work()) else {
+        let Err(error) = builder.spawn(move || self.work()) else {
             return;
         };
         tracing::error!(%error, "cannot start a thread for SQLite");
@@ -158,8 +172,7 @@ impl Shared {
         }
     }
 
-    fn work(self: &Arc<Self>) {
-        CURRENT.set(self.queues.then(|| (Arc::clone(self), Instant::now())));
+    fn work(&'static self) {
         let mut state = self.state.lock();
         state.searching -= 1;
         let mut may_spin = false;
@@ -172,8 +185,7 @@ impl Shared {
                 let epoch = state.epoch;
                 self.unlock_and_summon(state);
                 let began = Instant::now();
-                CURRENT
-                    .with_borrow_mut(|current| current.iter_mut().for_each(|c| c.1 = began + SLOW));
+                GIVES_WAY.set(self.queues.then(|| began + SLOW));
                 run(job);
                 let took = began.elapsed();
                 state = self.state.lock();
@@ -228,7 +240,7 @@ impl Shared {
         state.asleep.push(this);
         while let Some(at) = state.asleep.iter().rposition(|other| other.id() == id) {
             let left = ends.saturating_duration_since(Instant::now());
-            if left.is_zero() || state.closed {
+            if left.is_zero() {
                 state.asleep.remove(at);
                 return false;
             }
@@ -242,23 +254,20 @@ impl Shared {
 /// Called often by a running job. A slow one offers its core while quick ones are about, which would
 /// otherwise wait out its time slice, and their callers too.
 pub(crate) fn give_way() {
-    // A thread that is ending may have lost its locals, and it is none of the pool's.
-    let _ = CURRENT.try_with(|current| {
-        let Some((shared, due)) = &mut *current.borrow_mut() else {
-            return;
-        };
-        let now = Instant::now();
-        if now < *due {
-            return;
-        }
-        let last_quick_job = shared.state.lock().last_quick_job;
-        if last_quick_job.is_some_and(|began| now < began + LATELY) {
-            thread::yield_now();
-        }
-        // The core may have gone to anything, for long, so the job keeps a fifth of its time.
-        let away = now.elapsed();
-        *due = now + away + TURN.max(away / 4);
-    });
+    let Some(due) = GIVES_WAY.get() else {
+        return;
+    };
+    let now = Instant::now();
+    if now < due {
+        return;
+    }
+    let last_quick_job = reads().state.lock().last_quick_job;
+    if last_quick_job.is_some_and(|began| now < began + LATELY) {
+        thread::yield_now();
+    }
+    // The core may have gone to anything, for long, so the job keeps a fifth of its time.
+    let away = now.elapsed();
+    GIVES_WAY.set(Some(now + away + TURN.max(away / 4)));
 }
 
 /// Jobs catch their closure's panic, but a destructor of the user's may panic as well.

@@ -34,6 +34,8 @@ pub use shell::acquire::Acquire;
 #[doc(hidden)]
 pub use shell::blocking::{block_on, refuse_async_thread};
 pub use shell::builder::Builder;
+#[doc(hidden)]
+pub use shell::fork::PerProcess;
 pub use shell::health::Health;
 pub use shell::holders::Holder;
 pub use shell::hooks::BoxFuture;

@@ -1,5 +1,7 @@
 //! Why a database cannot be opened.
 
+use std::fs::File;
+
 use rusqlite::ErrorCode;
 
 use crate::database::Database;
@@ -17,6 +19,20 @@ impl Database {
     }
 
     pub(super) fn cannot_open(&self, error: rusqlite::Error) -> Error {
+        // rusqlite adds the URI to its message, where the path is hard to read.
+        let error = match error {
+            rusqlite::Error::SqliteFailure(code, Some(text)) => {
+                let words = text.split(": file:%").next().map(Into::into);
+                rusqlite::Error::SqliteFailure(code, words)
+            }
+            error => error,
+        };
+        if error.sqlite_error_code() == Some(ErrorCode::CannotOpen)
+            && let Some(shortage) = self.lacks_descriptors()
+        {
+            let message = format!("cannot open {self}: {shortage}");
+            return Error::new(ErrorKind::Unavailable, message).with_cause(error);
+        }
         let kind = match error.sqlite_error_code() {
             Some(ErrorCode::DatabaseBusy) => {
                 return self.locked().reframe(ErrorKind::Unavailable, "cannot open");
@@ -31,6 +47,25 @@ impl Database {
             None => format!("cannot open {self}"),
         };
         Error::new(kind, message).with_cause(error)
+    }
+
+    pub(super) fn cannot_switch(&self) -> Error {
+        let context = "cannot switch to WAL mode, which needs the file to itself for a moment; add \
+                       `mode=ro` to the URL only to read it, or `journal_mode=delete` to leave its \
+                       mode alone";
+        self.locked().reframe(ErrorKind::Unavailable, context)
+    }
+
+    /// A connection needs three, and has given back those that it got.
+    fn lacks_descriptors(&self) -> Option<std::io::Error> {
+        let folder = self.location.path.as_ref()?.parent()?;
+        let trial = [(); 3].map(|()| File::open(folder));
+        let error = trial.into_iter().find_map(Result::err)?;
+        #[cfg(unix)]
+        if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+            return Some(error);
+        }
+        None
     }
 
     /// SQLite says "unable to open database file" whatever the reason. This does not open the file

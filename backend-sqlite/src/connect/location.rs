@@ -77,18 +77,21 @@ impl Location {
         Ok((location, settings))
     }
 
-    /// The name to give SQLite for a file.
-    pub(crate) fn file_name(&self) -> Option<PathBuf> {
-        let path = self.path.as_ref()?;
-        if self.native.is_empty() {
-            return Some(path.clone());
-        }
+    /// The name to give SQLite for a file. Only the `first` connection may create it, so a file that
+    /// vanishes is not made again, empty.
+    pub(crate) fn uri(&self, first: bool) -> Option<String> {
         let encode = |bytes| percent_encode(bytes, NON_ALPHANUMERIC);
-        let mut uri = format!("file:{}?", encode(path.as_os_str().as_encoded_bytes()));
+        let mode = match self.access {
+            Access::Create if first => "rwc",
+            Access::Create | Access::Existing => "rw",
+            Access::ReadOnly => "ro",
+        };
+        let path = encode(self.path.as_ref()?.as_os_str().as_encoded_bytes());
+        let mut uri = format!("file:{path}?mode={mode}");
         for (key, value) in &self.native {
-            uri += &format!("{key}={}&", encode(value.as_bytes()));
+            uri += &format!("&{key}={}", encode(value.as_bytes()));
         }
-        Some(uri.into())
+        Some(uri)
     }
 
     fn from_url(scheme: &str, rest: &str, settings: &mut Settings) -> Result<Self> {

@@ -1,24 +1,26 @@
 //! From a path or a URL to a connection that is ready for use.
 
 mod failure;
+mod files;
 mod location;
+mod schema;
+mod setup;
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
-use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags, Row};
+use rusqlite::{Connection, OpenFlags};
 
+pub(crate) use self::files::{Files, is_same_file};
 use self::location::Access;
 pub(crate) use self::location::Location;
-use crate::checkpoint;
+pub(crate) use self::schema::{Schema, beside};
+use self::setup::{must_not, set_defaults, wait_until};
+use crate::Result;
 use crate::database::Database;
-use crate::guard::{Actor, Guard, LOCK_POLL, Terms};
-use crate::keys::Keys;
-use crate::native::{Control, Native};
-use crate::{Error, ErrorKind, Result};
+use crate::guard::{Fixed, Guard};
+use crate::native::{Callbacks, Lookaside, Native, Schemas, Sentinels};
+use crate::write::keys::Keys;
 
 pub(crate) type Hook = Box<dyn Fn(&mut Connection) -> rusqlite::Result<()> + Send + Sync>;
 
@@ -28,199 +30,179 @@ pub(crate) enum Role {
     Writer,
 }
 
+/// What one opening leaves for the next.
 #[derive(Default)]
-pub(crate) struct Files {
-    opened: bool,
+pub(crate) struct Opening {
+    has_opened: bool,
     /// Keeps a database in memory alive while the pool's connections come and go.
     anchor: Option<Connection>,
+    writers_callbacks: Callbacks,
+    lookaside: Lookaside,
 }
 
-/// A connection that is ready for use.
+/// A connection that is ready for use. It must end in [`Database::close`].
 pub(crate) struct Opened {
     pub(crate) native: Native,
     pub(crate) lock_wait: Duration,
     pub(crate) read_only: bool,
     pub(crate) keys: Keys,
-    /// The log, if this connection should keep it short.
-    pub(crate) log: Option<PathBuf>,
-    /// Whether it is a reader whose snapshots keep no writer out, so that reads may share them.
+    /// Whether the main database is in WAL mode.
+    pub(crate) has_log: bool,
+    /// Whether no attached or temporary database can be part of a commit.
+    pub(crate) writes_one_file: bool,
+    /// A user who turns automatic checkpoints off, as a replicator needs, turns off the pool's too.
+    pub(crate) checkpoints: bool,
+    /// Whether no lock that a read takes keeps a writer out.
     pub(crate) shares_snapshots: bool,
-    /// When the read transaction began, if it is open and may be shared.
-    pub(crate) snapshot: Option<Instant>,
-}
-
-impl Opened {
-    /// Returns whether that has freed every lock.
-    #[inline]
-    pub(crate) fn end_read(&mut self) -> bool {
-        self.snapshot = None;
-        self.native.run(Control::Commit).is_ok() && !self.native.is_engaged()
-    }
 }
 
 impl Database {
-    pub(crate) fn open(&self, role: Role) -> Result<Opened> {
-        // Short of the pool's own deadline, so that the caller hears the cause.
-        let patience = self.config.connect_timeout.mul_f32(0.8);
+    /// Waits for other connections' locks for at most `patience`.
+    pub(crate) fn open(&self, role: Role, patience: Duration) -> Result<Opened> {
         let deadline = Instant::now() + patience;
         let _turn = self.turn(patience, None, RwLock::try_read_for)?;
-        let mut files = self.files.lock();
-        let first = !files.opened;
-        let explain = |error| self.cannot_open(error);
-        let mut connection = self.connect(first).map_err(explain)?;
-        if self.location.path.is_none() && files.anchor.is_none() {
-            files.anchor = Some(self.connect(first).map_err(explain)?);
-        }
-        let guard = Guard::install(&mut connection, self.location.path.is_none())?;
-        let set = self.run_setup(&mut connection, &guard, deadline)?;
-        let sets = |pragma: &str| set.iter().any(|name| name == pragma);
-
-        let lock_wait = match sets("busy_timeout") {
-            true => Duration::from_millis(pragma::<u32>(&connection, "busy_timeout")?.into()),
-            false => self.config.acquire_timeout,
-        };
-        wait_until(&connection, deadline)?;
-        // The defaults come last, because `key` and `page_size` work only on an untouched file.
-        let mut read_only = connection.is_readonly(MAIN_DB)?;
-        if !read_only && !sets("journal_mode") && (first || role == Role::Writer) {
-            match set_patiently(&connection, "journal_mode", "wal", deadline) {
-                // The file may be written, but its folder may not, so it can have no journal.
-                Err(error) if error.sqlite_error_code() == Some(ErrorCode::ReadOnly) => {
-                    read_only = true
-                }
-                outcome => outcome.map_err(explain)?,
+        let mut opening = self.opening.lock();
+        loop {
+            if let Some(opened) = self.try_open(role, &mut opening, deadline)? {
+                return Ok(opened);
             }
         }
-        for (name, value) in [
-            ("synchronous", "full".to_owned()),
-            ("journal_size_limit", checkpoint::KEPT.to_string()),
-        ] {
-            if !sets(name) {
-                set_patiently(&connection, name, &value, deadline).map_err(explain)?;
-            }
-        }
-        // Shows up a file that is no database, and spares the first caller the schema.
-        let schema = connection.execute_batch("SELECT 1 FROM sqlite_schema");
-        schema.map_err(explain)?;
-        let has_log = pragma::<String>(&connection, "journal_mode")? == "wal";
-        let log = match role {
-            Role::Reader => {
-                connection.pragma_update(None, "query_only", true)?;
-                None
-            }
-            Role::Writer if has_log => log_to_tend(&connection)?,
-            Role::Writer => None,
-        };
-        let keys = match role == Role::Writer && !read_only {
-            true => Keys::prepare(&connection).map_err(explain)?,
-            false => Keys::Unenforced,
-        };
-        let shares_snapshots =
-            role == Role::Reader && has_log && every_file_has_log(&connection).map_err(explain)?;
-        files.opened = true;
-        Ok(Opened {
-            native: Native::new(connection, guard)?,
-            lock_wait,
-            read_only,
-            keys,
-            log,
-            shares_snapshots,
-            snapshot: None,
-        })
     }
 
-    pub(crate) fn close(&self, opened: Opened) {
-        let _one_at_a_time = self.files.lock();
+    /// Short of the pool's own deadline, so that the caller hears the cause.
+    pub(crate) fn dial_patience(&self) -> Duration {
+        self.config.connect_timeout.mul_f32(0.8)
+    }
+
+    pub(crate) fn close(&self, mut opened: Opened) {
+        let mut files = self.files.lock();
+        files.closing(opened.native.end_use());
         drop(opened);
     }
 
     /// Frees a database in memory, once no connection will be opened again.
     pub(crate) fn release(&self) {
-        self.files.lock().anchor = None;
+        self.opening.lock().anchor = None;
+    }
+
+    /// `None` if it must be tried again, which happens at most once to a pool.
+    fn try_open(
+        &self,
+        role: Role,
+        opening: &mut Opening,
+        deadline: Instant,
+    ) -> Result<Option<Opened>> {
+        self.check_files()?;
+        let (first, writes) = (!opening.has_opened, role == Role::Writer);
+        let explain = |error| self.cannot_open(error);
+        let mut connection = self.connect(first).map_err(explain)?;
+        let allotment = opening.lookaside.give(&connection);
+        connection.set_prepared_statement_cache_capacity(self.config.statement_cache_size);
+        connection.pragma_update(None, "foreign_keys", true)?;
+        if self.location.path.is_none() && opening.anchor.is_none() {
+            opening.anchor = Some(self.connect(first).map_err(explain)?);
+        }
+        let guard = Guard::install(&mut connection, self.location.path.is_none())?;
+        let sentinels = (!self.after_connect.is_empty()).then(|| Sentinels::set(&connection));
+        let setup = self.run_setup(&mut connection, &guard, deadline)?;
+        let mut callbacks = Callbacks::default();
+        if let Some(sentinels) = sentinels {
+            let found = sentinels.look(&connection, writes.then_some(opening.writers_callbacks))?;
+            if found.rollback_hook {
+                return Err(must_not("set the rollback hook, which the pool needs"));
+            }
+            callbacks = found.callbacks;
+            if found.lost_one {
+                opening.writers_callbacks = callbacks;
+                return Ok(None);
+            }
+        }
+        let lock_wait = match setup.sets("busy_timeout") {
+            true => Duration::from_millis(pragma::<u32>(&connection, "busy_timeout")?.into()),
+            false => self.config.acquire_timeout,
+        };
+        wait_until(&connection, deadline)?;
+
+        let schemas = Schema::all(&connection).map_err(explain)?;
+        let mut read_only = schemas[0].read_only;
+        if !read_only && !setup.sets("journal_mode") && (first || writes) {
+            read_only = !self.switch_to_wal(&connection, &schemas, deadline)?;
+        }
+        set_defaults(&connection, &setup, deadline).map_err(explain)?;
+        // Shows up a file that is no database, and spares the first caller the schema.
+        let schema = connection.execute_batch("SELECT 1 FROM sqlite_schema");
+        schema.map_err(explain)?;
+        let (mut in_snapshot, mut others) = (Vec::new(), Vec::new());
+        for schema in &schemas {
+            let mode: String = schema
+                .pragma(&connection, "journal_mode")
+                .map_err(explain)?;
+            if mode == "off" && !schema.read_only {
+                return Err(must_not(
+                    "turn the journal off, because a failed write could not be rolled back",
+                ));
+            }
+            // A lock on an attached file without a log would hold up every commit, so a read takes
+            // that only if it uses the file.
+            match writes || schema.is_main() || mode == "wal" || schema.file.is_none() {
+                true => in_snapshot.push(schema.name.clone()),
+                false => others.push(schema.name.clone()),
+            }
+        }
+        let has_log = schemas[0].has_log(&connection)?;
+        let has_temp = setup.used_other_file
+            && connection
+                .prepare("SELECT 1 FROM temp.sqlite_schema")?
+                .exists([])?;
+        let writes_one_file = !has_temp && schemas[1..].iter().all(|schema| schema.read_only);
+        if has_temp {
+            in_snapshot.push("temp".into());
+        }
+        if !writes {
+            connection.pragma_update(None, "query_only", true)?;
+        }
+        let keys = match writes && !read_only {
+            true => Keys::prepare(&connection, &in_snapshot).map_err(explain)?,
+            false => Keys::Unenforced,
+        };
+        guard.set_fixed(Fixed::of(&connection).map_err(explain)?);
+        let opened = Opened {
+            lock_wait,
+            read_only,
+            keys,
+            has_log,
+            writes_one_file,
+            checkpoints: pragma::<i64>(&connection, "wal_autocheckpoint")? > 0,
+            shares_snapshots: has_log && others.is_empty(),
+            native: Native::new(
+                connection,
+                guard,
+                Schemas {
+                    in_snapshot,
+                    others,
+                },
+                (callbacks, allotment),
+            )?,
+        };
+        opening.has_opened = true;
+        (self.files.lock()).opened(&schemas, self.location.path.as_deref());
+        Ok(Some(opened))
     }
 
     fn connect(&self, first: bool) -> rusqlite::Result<Connection> {
         // Readers may write as far as the file goes, so that whichever connection closes last can
-        // fold the log into it. A file that vanishes is not made again, empty.
+        // fold the log into it. ATTACH goes by the flags, and the main file by its URI.
         let access = match self.location.access {
             Access::ReadOnly => OpenFlags::SQLITE_OPEN_READ_ONLY,
-            Access::Create if first => {
-                OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE
-            }
-            Access::Create | Access::Existing => OpenFlags::SQLITE_OPEN_READ_WRITE,
+            _ => OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE,
         };
         let flags = access | OpenFlags::SQLITE_OPEN_NO_MUTEX | OpenFlags::SQLITE_OPEN_URI;
-        let connection = Connection::open_with_flags(&self.name, flags)?;
-        connection.set_prepared_statement_cache_capacity(self.config.statement_cache_size);
-        connection.pragma_update(None, "foreign_keys", true)?;
-        Ok(connection)
+        let uri = self
+            .location
+            .uri(first)
+            .unwrap_or_else(|| self.memory_uri());
+        Connection::open_with_flags(uri, flags)
     }
-
-    /// Applies the URL's pragmas and the user's hooks, and returns the pragmas that they set.
-    fn run_setup(
-        &self,
-        connection: &mut Connection,
-        guard: &Arc<Guard>,
-        deadline: Instant,
-    ) -> Result<Vec<String>> {
-        let preset = wait_until(connection, deadline)?;
-        let terms = Terms {
-            actor: Actor::Setup,
-            ..Terms::default()
-        };
-        let (outcome, mut findings) = guard.watch(terms, || {
-            for (name, value) in &self.location.pragmas {
-                set_patiently(connection, name, value, deadline)
-                    .map_err(|error| self.cannot_open(error))?;
-            }
-            let mut hooks = self.after_connect.iter();
-            hooks.try_for_each(|hook| hook(connection).map_err(|error| self.setup_failed(error)))
-        });
-        if let Some(refusal) = findings.refusal {
-            return Err(Error::new(ErrorKind::Misuse, refusal));
-        }
-        outcome.map_err(|panic| Error::from_panic("`after_connect`", &*panic))??;
-        if pragma::<u32>(connection, "busy_timeout")? != preset {
-            findings.pragmas.push("busy_timeout".into());
-        }
-        let sets_journal = findings.pragmas.iter().any(|name| name == "journal_mode");
-        let fault = if !guard.is_intact() {
-            "replace the authorizer, the commit hook or the progress handler, which the pool needs"
-        } else if !connection.is_autocommit() {
-            "leave a transaction open"
-        } else if sets_journal && pragma::<String>(connection, "journal_mode")? == "off" {
-            "turn the journal off, because a failed write could not be rolled back"
-        } else {
-            return Ok(findings.pragmas);
-        };
-        let message = format!("`after_connect` must not {fault}");
-        Err(Error::new(ErrorKind::Misuse, message))
-    }
-}
-
-/// `after_connect` may have attached files, each with a journal mode of its own.
-fn every_file_has_log(connection: &Connection) -> rusqlite::Result<bool> {
-    let mut all = true;
-    connection.pragma_query(None, "database_list", |row| {
-        let schema = row.get_ref("name")?.as_str()?;
-        let is_wal = |row: &Row<'_>| Ok(row.get_ref(0)?.as_str()? == "wal");
-        all &= row.get_ref("file")?.as_bytes()?.is_empty()
-            || connection.pragma_query_value(Some(schema), "journal_mode", is_wal)?;
-        Ok(())
-    })?;
-    Ok(all)
-}
-
-/// A user who turns automatic checkpoints off, as a replicator needs, turns off the pool's too.
-fn log_to_tend(connection: &Connection) -> rusqlite::Result<Option<PathBuf>> {
-    if pragma::<i64>(connection, "wal_autocheckpoint")? <= 0 {
-        return Ok(None);
-    }
-    // SQLite has followed any symbolic link, and the log lies beside its target.
-    connection.pragma_query_value(None, "database_list", |row| {
-        let file = row.get_ref("file")?.as_bytes()?;
-        Ok(Some(checkpoint::log_of(file)))
-    })
 }
 
 pub(crate) fn pragma<T: rusqlite::types::FromSql>(
@@ -228,31 +210,4 @@ pub(crate) fn pragma<T: rusqlite::types::FromSql>(
     name: &str,
 ) -> rusqlite::Result<T> {
     connection.pragma_query_value(None, name, |row| row.get(0))
-}
-
-/// Sets the busy timeout, and returns it in milliseconds.
-fn wait_until(connection: &Connection, deadline: Instant) -> rusqlite::Result<u32> {
-    let left = deadline.saturating_duration_since(Instant::now());
-    connection.busy_timeout(left.min(Duration::from_secs(86_400)))?;
-    pragma(connection, "busy_timeout")
-}
-
-/// A change of journal mode ignores the busy timeout, and fails when two processes start at once.
-fn set_patiently(
-    connection: &Connection,
-    name: &str,
-    value: &str,
-    deadline: Instant,
-) -> rusqlite::Result<()> {
-    loop {
-        match connection.pragma_update(None, name, value) {
-            Err(error)
-                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
-                    && Instant::now() < deadline =>
-            {
-                thread::sleep(LOCK_POLL);
-            }
-            outcome => return outcome,
-        }
-    }
 }

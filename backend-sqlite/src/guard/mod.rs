@@ -1,10 +1,11 @@
 //! The hooks through which the pool sees, and limits, what a closure does on a connection.
 
+mod pragmas;
 mod statements;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -12,6 +13,8 @@ use parking_lot::Mutex;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::{Connection, InterruptHandle};
 
+pub(crate) use self::pragmas::Fixed;
+use crate::native::Activity;
 use crate::ticket::Ticket;
 use crate::workers;
 
@@ -24,6 +27,9 @@ pub(crate) const LOCK_POLL: Duration = Duration::from_millis(1);
 
 /// About 10 µs of work.
 const INSTRUCTIONS_PER_POLL: i32 = 1000;
+
+/// To interrupt a statement that writes rolls back its neighbours too, so it gets this long to end.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// Whose code is running.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -44,6 +50,10 @@ pub(crate) struct Terms {
     pub(crate) deadline: Option<Instant>,
     /// How long to wait for a lock that another connection holds.
     pub(crate) lock_wait: Duration,
+    /// Its transaction holds other callers' writes.
+    pub(crate) has_neighbours: bool,
+    /// It starts with a `BEGIN` of rusqlite's, for which the pool's own stands in.
+    pub(crate) skips_begin: bool,
 }
 
 /// What the hooks saw while it ran.
@@ -51,6 +61,12 @@ pub(crate) struct Terms {
 pub(crate) struct Findings {
     /// It changed the connection, not just the database.
     pub(crate) left_state: bool,
+    /// It attached a database, or used the temporary one.
+    pub(crate) used_other_file: bool,
+    /// It dropped a virtual table, or made SQLite load the schema again.
+    pub(crate) unloaded_table: bool,
+    /// It began a commit of its own.
+    pub(crate) began_commit: bool,
     /// It was stopped at its deadline.
     pub(crate) overran: bool,
     /// Its caller gave up, and may have interrupted the connection.
@@ -72,6 +88,8 @@ struct Watch {
     terms: Terms,
     findings: Findings,
     waiting_since: Option<Instant>,
+    /// When it was first spared an interrupt for its neighbours' sake.
+    spared_since: Option<Instant>,
 }
 
 /// Watches one connection.
@@ -82,6 +100,8 @@ pub(crate) struct Guard {
     /// Each hook holds a clone, so a falling count shows that one was replaced.
     hooks: Arc<()>,
     seen_savepoint: AtomicBool,
+    /// Known once the connection is set up.
+    fixed: OnceLock<Fixed>,
 }
 
 impl Guard {
@@ -96,6 +116,7 @@ impl Guard {
             interrupt: Arc::new(connection.get_interrupt_handle()),
             hooks: Arc::default(),
             seen_savepoint: AtomicBool::new(false),
+            fixed: OnceLock::new(),
         });
         let share = || Hook {
             guard: Arc::clone(&guard),
@@ -103,20 +124,27 @@ impl Guard {
         };
         let hook = share();
         connection.authorizer(Some(move |context: AuthContext<'_>| {
-            if let AuthAction::Savepoint { .. } = context.action {
-                hook.guard.seen_savepoint.store(true, Ordering::Relaxed);
-            }
-            hook.watch(|watch| watch.authorize(context, in_memory))
+            hook.watch(|watch| {
+                let is_savepoint = matches!(context.action, AuthAction::Savepoint { .. });
+                if is_savepoint && watch.terms.actor != Actor::Pool {
+                    hook.guard.seen_savepoint.store(true, Ordering::Relaxed);
+                }
+                watch.authorize(context, in_memory, hook.guard.fixed.get())
+            })
         }))?;
         let hook = share();
         connection.commit_hook(Some(move || hook.watch(Watch::vetoes_commit)))?;
-        let hook = share();
-        let must_stop = move || {
+        let (hook, activity) = (share(), Activity::of(connection));
+        let interrupts = move || {
             workers::give_way();
-            hook.watch(Watch::must_stop)
+            hook.watch(|watch| watch.must_stop() && watch.may_interrupt(&activity))
         };
-        connection.progress_handler(INSTRUCTIONS_PER_POLL, Some(must_stop))?;
+        connection.progress_handler(INSTRUCTIONS_PER_POLL, Some(interrupts))?;
         Ok(guard)
+    }
+
+    pub(crate) fn set_fixed(&self, fixed: Fixed) {
+        self.fixed.get_or_init(|| fixed);
     }
 
     pub(crate) fn remove(connection: &mut Connection) -> rusqlite::Result<()> {
@@ -130,7 +158,7 @@ impl Guard {
         Arc::strong_count(&self.hooks) == 1 + Self::HOOKS
     }
 
-    /// Whether a savepoint was ever prepared. From the statement cache, it would run unseen.
+    /// Whether a user's savepoint was ever prepared. From the statement cache, it would run unseen.
     #[inline]
     pub(crate) fn has_seen_savepoint(&self) -> bool {
         self.seen_savepoint.load(Ordering::Relaxed)
@@ -142,7 +170,9 @@ impl Guard {
         terms: Terms,
         work: impl FnOnce() -> T,
     ) -> (thread::Result<T>, Findings) {
-        if let Some(ticket) = &terms.ticket {
+        if let Some(ticket) = &terms.ticket
+            && !terms.has_neighbours
+        {
             ticket.set_running_on(Some(Arc::clone(&self.interrupt)));
         }
         *self.watch.lock() = Watch {
@@ -189,8 +219,15 @@ impl Watch {
         let Terms {
             ticket, deadline, ..
         } = &self.terms;
-        self.findings.overran |= deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let excused = || ticket.as_deref().map_or(Duration::ZERO, Ticket::excused);
+        self.findings.overran |= deadline.is_some_and(|at| Instant::now() >= at + excused());
         self.findings.overran || ticket.as_deref().is_some_and(Ticket::is_cancelled)
+    }
+
+    fn may_interrupt(&mut self, activity: &Activity) -> bool {
+        !self.terms.has_neighbours
+            || !activity.is_writing()
+            || self.spared_since.get_or_insert_with(Instant::now).elapsed() >= GRACE
     }
 
     fn keeps_waiting(&mut self, first_try: bool) -> bool {
@@ -209,7 +246,10 @@ impl Watch {
     fn vetoes_commit(&mut self) -> bool {
         match self.terms.actor {
             Actor::Pool | Actor::Setup => false,
-            Actor::Lease => self.must_stop(),
+            Actor::Lease => {
+                self.findings.began_commit = true;
+                self.must_stop()
+            }
             // Only a closure whose transaction has died gets as far as a commit.
             Actor::Closure => {
                 self.findings.carried_on = true;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use futures_util::FutureExt;
 use millpond_sqlite::rusqlite::{self, Connection, ffi};
 use millpond_sqlite::{ErrorKind, Pool, Result};
 use parking_lot::Mutex;
@@ -12,10 +13,11 @@ use crate::support::*;
 
 /// Runs `middle` between an insert of 1 and an insert of 3, which must both succeed.
 async fn between_neighbours<T: Send + 'static>(db: &Db, middle: impl Closure<T>) -> Result<T> {
+    let middle = db.joining(middle).await;
     let queue = || {
         (
             start(db.write(insert(1))),
-            start(db.write(middle)),
+            start(middle),
             start(db.write(insert(3))),
         )
     };
@@ -239,18 +241,24 @@ async fn no_closure_runs_more_than_three_times() {
     let write = |n: usize| {
         let runs = Arc::clone(&runs);
         start(db.write(move |tx| {
-            // One write spoils the batch, another its replay, and a third the run after that.
+            // One write rolls back the batch, and another its replay.
             let run = runs[n].fetch_add(1, Ordering::Relaxed);
-            if [(11, 0), (8, 1), (4, 2)].contains(&(n, run)) {
-                tx.execute_batch("PRAGMA cache_size = 100")?;
+            if [(11, 0), (8, 1)].contains(&(n, run)) {
+                tx.execute_batch("INSERT OR ROLLBACK INTO t VALUES (0)")?;
             }
             insert(n as i64)(tx)
         }))
     };
-    for write in together(&db, || (0..12).map(write).collect::<Vec<_>>()).await {
-        write.await.unwrap();
+    let writes = together(&db, || (0..12).map(write).collect::<Vec<_>>()).await;
+    let mut acknowledged = Vec::new();
+    for (n, write) in (0..).zip(writes) {
+        // On a busy machine, one of the two may be first in its batch, and fail for good.
+        match write.await {
+            Ok(()) => acknowledged.push(n),
+            Err(error) => assert!([8, 11].contains(&n), "{error}"),
+        }
     }
-    assert!(db.stored().into_iter().eq(0..12));
+    assert_eq!(db.stored(), acknowledged);
     assert!(
         runs.iter().all(|runs| runs.load(Ordering::Relaxed) <= 3),
         "{runs:?}"
@@ -281,13 +289,51 @@ async fn a_panic_in_a_callers_destructor_costs_its_neighbours_nothing() {
 }
 
 #[tokio::test]
-async fn a_write_inside_a_write_is_refused_rather_than_stuck() {
+async fn a_call_on_the_pool_inside_a_write_is_refused() {
+    let (file, memory) = (Db::new().await, Pool::open(":memory:").await.unwrap());
+    let twin = Pool::open(&file.path).await.unwrap();
+    for (db, inner) in [(&*file, &*file), (&*file, &twin), (&memory, &memory)] {
+        let inner = inner.clone();
+        let nested = db.write(move |_| {
+            Ok([
+                inner.write_blocking(|_| Ok(())),
+                inner.read_blocking(|_| Ok(())),
+                inner.acquire_blocking().map(drop),
+                inner.read(|_| Ok(())).now_or_never().unwrap(),
+                inner.write(|_| Ok(())).now_or_never().unwrap(),
+                inner.acquire().now_or_never().unwrap().map(drop),
+            ])
+        });
+        for outcome in nested.await.unwrap() {
+            fails(outcome, ErrorKind::Misuse, "the writer that it runs on");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_pragma_that_the_transaction_would_ignore_is_refused_unless_it_changes_nothing() {
     let db = Db::new().await;
-    let pool = Pool::clone(&db);
-    let nested = db.write(move |_| Ok(pool.write_blocking(insert(1)))).await;
-    fails(
-        nested.unwrap(),
-        ErrorKind::Misuse,
-        "the writer that it runs on",
-    );
+    for pragma in [
+        "PRAGMA foreign_keys = OFF",
+        "PRAGMA main.FOREIGN_KEYS('no')",
+        "PRAGMA page_size = 8192",
+        "PRAGMA auto_vacuum = FULL",
+        "PRAGMA encoding = 'UTF-16'",
+    ] {
+        fails(
+            db.write(sql(pragma)).await,
+            ErrorKind::Misuse,
+            "would ignore",
+        );
+        fails(
+            db.read(sql(pragma)).await,
+            ErrorKind::Misuse,
+            "would ignore",
+        );
+    }
+    let unsynced = db.write(sql("PRAGMA synchronous = OFF")).await;
+    fails(unsynced, ErrorKind::Database, "inside a transaction");
+    let repeated = "PRAGMA foreign_keys = ON; PRAGMA page_size = 4096; PRAGMA auto_vacuum = NONE;
+        PRAGMA encoding = 'UTF8'";
+    db.write(sql(repeated)).await.unwrap();
 }

@@ -10,10 +10,6 @@ use tokio::time::{interval, timeout};
 
 use crate::support::*;
 
-/// Long enough for the progress handler to be asked many times.
-const LONG: &str = "WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up LIMIT 5000) \
-                    SELECT max(n) FROM up";
-
 fn announced<T, F: Closure<T>>(signal: &Signal, closure: F) -> impl Closure<T> + use<T, F> {
     let signal = signal.clone();
     move |c: &Connection| {
@@ -92,41 +88,17 @@ async fn a_write_dropped_while_running_is_rolled_back_without_its_neighbours() {
     let db = Db::new().await;
     let running = Signal::default();
     let endless = announced(&running, endless_insert);
+    let middle = move |tx: &Connection| insert(2)(tx).and_then(|()| endless(tx));
+    let middle = db.joining(middle).await;
     let (first, middle, last) = together(&db, || {
         let first = start(db.write(insert(1)));
-        let middle = start(db.write(move |tx| insert(2)(tx).and_then(|()| endless(tx))));
-        (first, middle, start(db.write(insert(3))))
+        (first, start(middle), start(db.write(insert(3))))
     })
     .await;
     running.raised().await;
     drop(middle);
     first.await.and(last.await).unwrap();
     assert_eq!(db.stored(), [1, 3]);
-}
-
-#[tokio::test]
-async fn a_write_dropped_while_it_waits_for_the_commit_is_withdrawn() {
-    // A busy machine may end the batch after its first write, which is then stored for good.
-    for _ in 0..100 {
-        let db = Db::new().await;
-        let pause = Pause::default();
-        let queue = || {
-            (
-                start(db.write(insert(1))),
-                start(db.write(pause.after(rows))),
-            )
-        };
-        let (first, second) = together(&db, queue).await;
-        pause.reached.raised().await;
-        let shared = db.stored().is_empty();
-        drop(first);
-        pause.resume.raise();
-        let seen = second.await.unwrap();
-        if shared {
-            return assert_eq!((seen, db.stored()), (vec![], vec![]));
-        }
-    }
-    panic!("two queued writes never shared a batch");
 }
 
 #[tokio::test]

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use millpond_sqlite::rusqlite::Connection;
+use millpond_sqlite::rusqlite::trace::{TraceEvent, TraceEventCodes};
 use millpond_sqlite::{Error, ErrorKind, Pool};
 use tempfile::TempDir;
 
@@ -148,13 +149,21 @@ async fn the_log_stays_bounded_while_readers_overlap() {
 }
 
 #[tokio::test]
-async fn one_endless_read_pauses_writes_rarely_and_the_log_shrinks_after_it() {
-    let db = Db::with(|builder| builder.after_connect(unsynced)).await;
+async fn one_endless_read_pauses_no_write_and_the_log_shrinks_after_it() {
+    static TRIES: AtomicUsize = AtomicUsize::new(0);
+    fn count(event: TraceEvent<'_>) {
+        if matches!(event, TraceEvent::Stmt(_, sql) if sql.contains("TRUNCATE")) {
+            TRIES.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+    let trace = |c: &mut Connection| c.trace_v2(TraceEventCodes::SQLITE_TRACE_STMT, Some(count));
+    let db = Db::with(|builder| builder.after_connect(unsynced).after_connect(trace)).await;
     let outsider = db.outsider();
     outsider.execute_batch("BEGIN; SELECT * FROM t").unwrap();
-    let began = Instant::now();
+    // A pause tries to empty the log every millisecond.
+    let tries = TRIES.load(Ordering::Relaxed);
     assert!(churn(&db, 60, false).await > 50 * MIB);
-    assert!(began.elapsed() < AGES);
+    assert!(TRIES.load(Ordering::Relaxed) - tries <= 1);
     drop(outsider);
     churn(&db, 3, false).await;
     assert!(churn(&db, 1, false).await <= 8 * MIB);

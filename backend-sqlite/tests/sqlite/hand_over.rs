@@ -1,14 +1,16 @@
 //! Nothing that one caller leaves on a connection reaches the next.
 
-use std::mem;
+use std::ffi::{c_int, c_uint, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{mem, ptr};
 
 use millpond_sqlite::ErrorKind;
 use millpond_sqlite::rusqlite::config::DbConfig;
 use millpond_sqlite::rusqlite::functions::FunctionFlags;
 use millpond_sqlite::rusqlite::limits::Limit;
-use millpond_sqlite::rusqlite::{self, Connection};
+use millpond_sqlite::rusqlite::trace::{TraceEvent, TraceEventCodes};
+use millpond_sqlite::rusqlite::{self, Connection, ffi};
 
 use crate::support::*;
 
@@ -82,10 +84,22 @@ fn was_called(connection: &Connection, statement: &str) -> bool {
     CALLS.load(Ordering::Relaxed) > before
 }
 
+/// rusqlite 0.40 lets a closure do this in safe code.
+#[expect(unsafe_code, reason = "later versions ask for `&mut Connection`")]
+fn trace(connection: &Connection) {
+    extern "C" fn count(_: c_uint, _: *mut c_void, _: *mut c_void, _: *mut c_void) -> c_int {
+        CALLS.fetch_add(1, Ordering::Relaxed);
+        0
+    }
+    let event = ffi::SQLITE_TRACE_STMT;
+    // SAFETY: the handle is open, and the callback follows no pointer.
+    unsafe { ffi::sqlite3_trace_v2(connection.handle(), event, Some(count), ptr::null_mut()) };
+}
+
 type Shows = fn(&Connection) -> bool;
 
 /// What is added without a statement, and how it shows.
-const ADDITIONS: [(Mess, Shows); 8] = [
+const ADDITIONS: [(Mess, Shows); 10] = [
     (
         |c| c.create_scalar_function("one", 0, FunctionFlags::default(), |_| Ok(1)),
         |c| c.prepare("SELECT one()").is_ok(),
@@ -107,8 +121,19 @@ const ADDITIONS: [(Mess, Shows); 8] = [
         |c| was_called(c, "SELECT 'a' < 'b' COLLATE unknown"),
     ),
     (
-        |c| rusqlite::vtab::series::load_module(c),
-        |c| c.prepare("SELECT * FROM generate_series(1, 2)").is_ok(),
+        |c| c.create_scalar_function("max", 2, FunctionFlags::default(), |_| Ok(7)),
+        |c| value("SELECT max(1, 2)")(c) == Ok(7),
+    ),
+    (
+        |c| c.create_collation("nocase", |a, b| b.cmp(a)),
+        |c| value("SELECT 'a' > 'b' COLLATE nocase")(c) == Ok(true),
+    ),
+    (
+        |c| {
+            trace(c);
+            Ok(())
+        },
+        |c| was_called(c, "SELECT 1"),
     ),
     (
         |c| c.set_limit(Limit::SQLITE_LIMIT_COLUMN, 5).map(drop),
@@ -129,16 +154,67 @@ async fn what_a_closure_adds_without_a_statement_ends_with_it() {
         assert!(!db.read(look).await.unwrap(), "{n}");
         db.read(add).await.unwrap();
         assert!(!db.read(look).await.unwrap(), "{n}");
-        let queue = || {
-            (
-                start(db.write(look)),
-                start(db.write(add)),
-                start(db.write(look)),
-            )
-        };
+        let add = db.joining(add).await;
+        let queue = || (start(db.write(look)), start(add), start(db.write(look)));
         let (before, added, after) = together(&db, queue).await;
         added.await.unwrap();
         assert!(!before.await.unwrap() && !after.await.unwrap(), "{n}");
+    }
+}
+
+#[tokio::test]
+async fn the_callbacks_of_after_connect_stay() {
+    static SEEN: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
+    fn see(which: usize) {
+        SEEN[which].fetch_add(1, Ordering::SeqCst);
+    }
+    let setup = |c: &mut Connection| {
+        c.update_hook(Some(|_, _: &str, _: &str, _| see(0)))?;
+        c.wal_hook(Some(|_: &mut _, _| Ok(()).inspect(|()| see(1))))?;
+        c.trace_v2(
+            TraceEventCodes::SQLITE_TRACE_ROW,
+            Some(|_: TraceEvent<'_>| see(2)),
+        )?;
+        c.collation_needed(|c, name| c.create_collation(name, |a, b| b.cmp(a)))
+    };
+    let db = Db::with(|builder| builder.after_connect(setup)).await;
+    for n in 0..6 {
+        let before = SEEN.each_ref().map(|seen| seen.load(Ordering::SeqCst));
+        db.write(insert(n)).await.unwrap();
+        db.read(rows).await.unwrap();
+        assert!(
+            SEEN.iter()
+                .zip(before)
+                .all(|(seen, before)| seen.load(Ordering::SeqCst) > before)
+        );
+        if n % 2 == 1 {
+            db.write(sql("SELECT 'a' < 'b' COLLATE any")).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_neighbour_inherits_a_cached_statement_that_is_running() {
+    let first = |leaks: bool| {
+        move |c: &Connection| {
+            let mut statement = c.prepare_cached("VALUES (1), (2), (3)")?;
+            let mut rows = statement.query([])?;
+            let first = rows.next()?.map(|row| row.get::<_, i64>(0)).transpose();
+            if leaks {
+                mem::forget(rows);
+            }
+            first
+        }
+    };
+    let db = Db::with(|builder| builder.max_size(1)).await;
+    let calls = |n: usize| {
+        [
+            start(db.read(first(n % 7 == 3))),
+            start(db.write(first(n % 7 == 3))),
+        ]
+    };
+    for call in together(&db, || (0..50).flat_map(calls).collect::<Vec<_>>()).await {
+        assert_eq!(call.await.unwrap(), Some(1));
     }
 }
 
@@ -157,10 +233,6 @@ async fn ordinary_work_costs_no_reset() {
         CREATE VIRTUAL TABLE old_words USING fts4(w);
         CREATE VIRTUAL TABLE places USING rtree(id, west, east)";
     db.outsider().execute_batch(search).unwrap();
-    // A connection that meets a new schema is replaced, once.
-    db.read(sql("SELECT * FROM words")).await.unwrap();
-    db.write(sql("SELECT * FROM words")).await.unwrap();
-    db.read(rows).await.and(db.write(rows).await).unwrap();
     let before = opened.load(Ordering::Relaxed);
     for statement in [
         "SELECT * FROM words('pond')",
@@ -177,9 +249,11 @@ async fn ordinary_work_costs_no_reset() {
     }
     let duplicate = db.write(sql("INSERT INTO t VALUES (1), (1)")).await;
     fails(duplicate, ErrorKind::Database, "UNIQUE");
-    db.write(sql("INSERT INTO words VALUES ('mill')"))
-        .await
-        .unwrap();
+    db.write(sql(
+        "INSERT INTO words VALUES ('mill'); INSERT INTO places VALUES (1, 2, 3)",
+    ))
+    .await
+    .unwrap();
     assert_eq!(opened.load(Ordering::Relaxed), before);
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millpond_sqlite::rusqlite::{Connection, MAIN_DB};
 use millpond_sqlite::{ErrorKind, Pool};
 
 use crate::support::*;
@@ -101,4 +102,58 @@ async fn a_copy_to_a_file_reaches_the_disk_or_is_refused() {
         Pool::open(copy).await.unwrap().read(rows).await.unwrap(),
         [1]
     );
+}
+
+#[tokio::test]
+async fn a_wal_file_can_be_restored_and_is_usable_at_once() {
+    let file = Db::new().await;
+    file.write(insert(1)).await.unwrap();
+    let (pool, path) = (Pool::open(":memory:").await.unwrap(), file.path.clone());
+    let mut lease = pool.acquire().await.unwrap();
+    let restore = move |c: &mut Connection| {
+        c.restore(MAIN_DB, path, None::<fn(_)>)?;
+        insert(2)(c)
+    };
+    lease.run(restore).await.unwrap();
+    assert_eq!(pool.read(rows).await.unwrap(), [1, 2]);
+    drop(lease);
+    pool.write(insert(3)).await.unwrap();
+    assert_eq!(
+        pool.read(value::<String>("PRAGMA integrity_check"))
+            .await
+            .unwrap(),
+        "ok"
+    );
+}
+
+#[tokio::test]
+async fn a_lease_dropped_in_a_transaction_frees_the_reads_that_are_opening() {
+    let opening = Signal::default();
+    let (signal, opened) = (opening.clone(), Runs::default());
+    let count = opened.count(|_: &Connection| Ok(()));
+    let announce = move |c: &mut Connection| {
+        count(c)?;
+        // The writer and the first reader open with the pool.
+        (opened.get() > 2).then(|| signal.raise());
+        Ok(())
+    };
+    let pool = Pool::builder(":memory:")
+        .connect_timeout(10 * AGES)
+        .acquire_timeout(10 * AGES);
+    let pool = pool.after_connect(announce).open().await.unwrap();
+    pool.write(sql(TABLE)).await.unwrap();
+    let mut lease = pool.acquire().await.unwrap();
+    lease
+        .run(|c| c.execute_batch("BEGIN; INSERT INTO t VALUES (1)"))
+        .await
+        .unwrap();
+    let reads = [(); 3].map(|()| start(pool.read(rows)));
+    opening.raised().await;
+    drop(lease);
+    for read in reads {
+        assert_eq!(
+            tokio::time::timeout(AGES, read).await.unwrap().unwrap(),
+            [0; 0]
+        );
+    }
 }

@@ -1,16 +1,22 @@
 //! Random mixes of writes give every caller what it would get if they ran one by one.
 
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_void};
 use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
+use millpond_sqlite::rusqlite::functions::FunctionFlags;
+use millpond_sqlite::rusqlite::limits::Limit;
 use millpond_sqlite::rusqlite::types::Value;
-use millpond_sqlite::rusqlite::{self, Connection};
+use millpond_sqlite::rusqlite::{self, Connection, ffi};
 use millpond_sqlite::{ErrorKind, Pool, Result};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use crate::disk::Faults;
 use crate::support::*;
 
 const SCHEMA: &str = "
@@ -36,7 +42,7 @@ const CONFLICTS: [&str; 6] = [
     "OR REPLACE",
     "OR ROLLBACK",
 ];
-const ODD_STATEMENTS: [&str; 11] = [
+const ODD_STATEMENTS: [&str; 16] = [
     "SAVEPOINT s",
     "RELEASE s",
     "ROLLBACK TO s",
@@ -48,6 +54,11 @@ const ODD_STATEMENTS: [&str; 11] = [
     "CREATE UNIQUE INDEX narrow ON late (n)",
     "DROP INDEX narrow",
     "ALTER TABLE stored ADD COLUMN extra",
+    "CREATE TABLE spare (n REFERENCES parent DEFERRABLE INITIALLY DEFERRED)",
+    "INSERT INTO spare VALUES (3)",
+    "DROP TABLE spare",
+    "ANALYZE main",
+    "PRAGMA foreign_keys = OFF",
 ];
 const WRITES: usize = 40;
 
@@ -62,8 +73,74 @@ enum Ending {
     Cancel(usize),
 }
 
+/// What a closure does besides its statements.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Extra {
+    None,
+    Sleeps(Duration),
+    SetsHook,
+    SetsLimit,
+    ShadowsFunction,
+    LeaksStatement,
+    /// It is a `write_once`.
+    Once,
+}
+
+/// What the pool's setup and its disk do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Trouble {
+    None,
+    DiskFills,
+    WalHookFails,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Event {
+    Ran(usize),
+    /// SQLite has rolled back, or the disk was full.
+    Rollback,
+}
+
+type Events = Arc<Mutex<Vec<Event>>>;
+
+thread_local!(static UPDATES: Cell<usize> = const { Cell::new(0) });
+
+#[expect(
+    unsafe_code,
+    reason = "only older versions of rusqlite allow it in safe code"
+)]
+fn count_updates(connection: &Connection) {
+    extern "C" fn count(_: *mut c_void, _: c_int, _: *const c_char, _: *const c_char, _: i64) {
+        UPDATES.set(UPDATES.get() + 1);
+    }
+    // SAFETY: the handle is open, and the callback follows no pointer.
+    unsafe { ffi::sqlite3_update_hook(connection.handle(), Some(count), std::ptr::null_mut()) };
+}
+
+/// What a closure can tell of its connection. It may leave the statement running.
+fn look(connection: &Connection, leaks: bool) -> rusqlite::Result<String> {
+    let lower: Value = connection.query_row("SELECT lower('A')", [], |row| row.get(0))?;
+    let limit = connection.limit(Limit::SQLITE_LIMIT_LIKE_PATTERN_LENGTH)?;
+    let columns = connection
+        .prepare_cached("SELECT * FROM stored")?
+        .column_count();
+    let mut statement = connection.prepare_cached("VALUES (1), (2)")?;
+    let mut rows = statement.query([])?;
+    let first = rows.next()?.map(|row| row.get::<_, i64>(0));
+    if leaks {
+        std::mem::forget(rows);
+    }
+    Ok(format!(
+        "{lower:?} {limit} {columns} {first:?} {}",
+        connection.last_insert_rowid()
+    ))
+}
+
 #[derive(Clone, Debug)]
 struct Script {
+    extra: Extra,
+    /// It adds a row to the attached file.
+    audits: bool,
     statements: Vec<String>,
     ignores_errors: bool,
     ending: Ending,
@@ -98,8 +175,19 @@ fn random_statement(random: &mut Rng) -> String {
 }
 
 impl Script {
-    fn random(random: &mut Rng, index: usize) -> Self {
+    fn random(random: &mut Rng, index: usize, has_audit: bool) -> Self {
         Self {
+            extra: match random.u16(..400) {
+                0 => Extra::Sleeps(Duration::from_millis(300)),
+                1..8 => Extra::Sleeps(Duration::from_millis(11)),
+                8..16 => Extra::SetsHook,
+                16..24 => Extra::SetsLimit,
+                24..32 => Extra::ShadowsFunction,
+                32..40 => Extra::LeaksStatement,
+                40..60 => Extra::Once,
+                _ => Extra::None,
+            },
+            audits: has_audit && random.bool(),
             statements: (0..random.usize(1..5))
                 .map(|_| random_statement(random))
                 .collect(),
@@ -121,8 +209,23 @@ impl Script {
         connection: &Connection,
         mut execute: impl FnMut(&str) -> rusqlite::Result<usize>,
     ) -> rusqlite::Result<Vec<String>> {
-        let mut seen = vec![connection.last_insert_rowid().to_string()];
+        let (mut seen, updates) = (vec![look(connection, false)?], UPDATES.get());
+        match self.extra {
+            Extra::SetsHook => count_updates(connection),
+            Extra::SetsLimit => {
+                _ = connection.set_limit(Limit::SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 9)?
+            }
+            Extra::ShadowsFunction => {
+                connection
+                    .create_scalar_function("lower", -1, FunctionFlags::default(), |_| Ok(7))?;
+            }
+            _ => {}
+        }
         execute(&format!("INSERT INTO stored (write) VALUES ({index})"))?;
+        seen.push((UPDATES.get() - updates).to_string());
+        if self.audits {
+            execute(&format!("INSERT INTO audit.log VALUES ({index})"))?;
+        }
         for statement in &self.statements {
             let result = match execute(statement) {
                 Err(error) if !self.ignores_errors => return Err(error),
@@ -134,6 +237,9 @@ impl Script {
                 break;
             }
         }
+        if self.extra == Extra::LeaksStatement && !connection.is_autocommit() {
+            look(connection, true)?;
+        }
         match self.ending {
             Ending::Fail => Err(rusqlite::Error::QueryReturnedNoRows),
             _ => Ok(seen),
@@ -144,11 +250,20 @@ impl Script {
         &self,
         index: usize,
         tx: &Connection,
-        futures: &Futures,
+        (futures, events): &(Futures, Events),
     ) -> rusqlite::Result<Vec<String>> {
+        events.lock().push(Event::Ran(index));
         let result = self.run(index, tx, |statement| {
-            tx.prepare_cached(statement)?.execute([])
+            let was_open = !tx.is_autocommit();
+            let changed = tx.prepare_cached(statement)?.execute([]);
+            events
+                .lock()
+                .extend((was_open && tx.is_autocommit()).then_some(Event::Rollback));
+            changed
         });
+        if let Extra::Sleeps(time) = self.extra {
+            std::thread::sleep(time);
+        }
         match self.ending {
             // Unlike `panic!`, this prints nothing.
             Ending::Panic => resume_unwind(Box::new("scripted")),
@@ -161,17 +276,22 @@ impl Script {
     /// The model: a transaction of its own, on a connection of its own.
     fn alone(&self, index: usize, path: &Path) -> Outcome {
         let connection = Connection::open(path).unwrap();
-        let begin = "PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF; BEGIN IMMEDIATE";
+        let begin = "PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF;
+            ATTACH ':memory:' AS audit; CREATE TABLE audit.log (write INTEGER PRIMARY KEY); BEGIN IMMEDIATE";
         connection.execute_batch(begin).unwrap();
         let mut refused = false;
         let result = self.run(index, &connection, |statement| {
-            let ends_transaction = matches!(statement, "COMMIT" | "ROLLBACK");
-            if connection.is_autocommit() || ends_transaction {
+            let is_refused = matches!(
+                statement,
+                "COMMIT" | "ROLLBACK" | "PRAGMA foreign_keys = OFF"
+            );
+            if connection.is_autocommit() || is_refused {
                 refused |= !connection.is_autocommit();
                 return Err(rusqlite::Error::InvalidQuery);
             }
             connection.execute(statement, [])
         });
+        connection.flush_prepared_statement_cache();
         let database = |error| (ErrorKind::Database, message(&error));
         match result {
             _ if self.ending == Ending::Panic => Err((ErrorKind::Panic, String::new())),
@@ -216,7 +336,7 @@ fn dump(connection: &Connection) -> Vec<Vec<Value>> {
 }
 
 /// Returns the outcomes that were compared.
-async fn compare(seed: u64) -> Vec<Outcome> {
+async fn compare(seed: u64) -> String {
     let folder = TempDir::new().unwrap();
     let paths = ["pool.db", "model.db"].map(|name| folder.path().join(name));
     let [real, model] = paths.each_ref().map(|path| {
@@ -227,41 +347,126 @@ async fn compare(seed: u64) -> Vec<Outcome> {
         connection.execute_batch(SCHEMA).unwrap();
         connection
     });
-    let url = format!("sqlite:{}?synchronous=off", paths[0].display());
-    let pool = Pool::open(url).await.unwrap();
     let mut random = Rng::with_seed(seed);
+    let troubles = [
+        Trouble::None,
+        Trouble::None,
+        Trouble::DiskFills,
+        Trouble::WalHookFails,
+    ];
+    let (trouble, has_audit) = (troubles[random.usize(..4)], random.bool());
+    let audit = folder.path().join("audit.db");
+    let log = Connection::open(&audit).unwrap();
+    sql("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL; CREATE TABLE log (write INTEGER PRIMARY KEY)")(&log)
+        .unwrap();
+    let mut builder = Pool::builder(format!("sqlite:{}?synchronous=off", paths[0].display()));
+    if has_audit {
+        let unsynced = |c: &mut Connection| c.execute_batch("PRAGMA audit.synchronous = OFF");
+        builder = builder
+            .after_connect(attach(&audit, "audit"))
+            .after_connect(unsynced);
+    }
+    if trouble == Trouble::WalHookFails {
+        builder = builder.after_connect(|c| {
+            c.wal_hook(Some(|_: &mut _, frames| match frames % 3 {
+                0 => Err(rusqlite::Error::SqliteFailure(
+                    ffi::Error::new(ffi::SQLITE_FULL),
+                    None,
+                )),
+                _ => Ok(()),
+            }))
+        });
+    }
+    let pool = builder.open().await.unwrap();
     let scripts: Vec<_> = (0..WRITES)
-        .map(|index| Script::random(&mut random, index))
+        .map(|index| Script::random(&mut random, index, has_audit))
         .collect();
 
-    let futures = Futures::default();
+    let (futures, events) = (Futures::default(), Events::default());
+    let (place, noted) = (folder.path().canonicalize().unwrap(), Arc::clone(&events));
+    let random = Mutex::new(random);
+    let disk = (trouble == Trouble::DiskFills).then(|| {
+        Faults::new(move |file| {
+            let is_log = file.starts_with(&place) && file.to_string_lossy().ends_with("-wal");
+            let is_full = is_log && random.lock().u8(..25) == 0;
+            is_full
+                .then(|| noted.lock().push(Event::Rollback))
+                .and(Some(libc::ENOSPC))
+        })
+    });
     let last = together(&pool, || {
         for (index, script) in scripts.iter().cloned().enumerate() {
-            let (wanted, others) = (script.ending != Ending::Abandoned, Arc::clone(&futures));
-            let write = start(pool.write(move |tx| script.in_pool(index, tx, &others)));
+            let wanted = script.ending != Ending::Abandoned;
+            let shared = (Arc::clone(&futures), Arc::clone(&events));
+            let write = match script.extra {
+                Extra::Once => start(pool.write_once(move |tx| script.in_pool(index, tx, &shared))),
+                _ => start(pool.write(move |tx| script.in_pool(index, tx, &shared))),
+            };
             futures.lock().push(wanted.then_some(write));
         }
-        start(pool.write(|_| Ok(())))
+        start(pool.write_once(|_| Ok(())))
     });
     last.await.await.unwrap();
+    drop(disk);
 
-    let futures = std::mem::take(&mut *futures.lock());
-    let mut compared = Vec::new();
+    let (futures, events) = (std::mem::take(&mut *futures.lock()), events.lock().clone());
+    let mut compared = String::new();
     for (index, (script, future)) in scripts.iter().zip(futures).enumerate() {
-        let context = format!("MILLPOND_SEED={seed}, write {index}: {script:#?}");
-        let marked = "SELECT count(*) FROM stored WHERE write = ?";
-        let stored: bool = real
-            .query_row(marked, [index as i64], |row| row.get(0))
-            .unwrap();
-        if let Some(future) = future {
-            let got = outcome(future.await);
-            assert_eq!(got, script.alone(index, &paths[1]), "{context}");
-            compared.push(got);
-        } else if stored {
-            // Only a neighbour's cancel can have come after the commit.
-            let own_doing = [Ending::Abandoned, Ending::Cancel(index)];
-            assert!(!own_doing.contains(&script.ending), "{context}");
-            script.alone(index, &paths[1]).expect(&context);
+        let context = format!("MILLPOND_SEED={seed}, {trouble:?}, write {index}: {script:#?}");
+        let count = |connection: &Connection, table| -> i64 {
+            let marked = format!("SELECT count(*) FROM {table} WHERE write = {index}");
+            connection.query_row(&marked, [], |row| row.get(0)).unwrap()
+        };
+        let (stored, audited) = (count(&real, "stored") == 1, count(&log, "log"));
+        assert!(audited <= i64::from(stored), "{context}");
+
+        let between_runs: Vec<_> = events.split(|&event| event == Event::Ran(index)).collect();
+        let runs = between_runs.len() - 1;
+        assert!(
+            runs <= if script.extra == Extra::Once { 1 } else { 3 },
+            "{context}"
+        );
+        for between in between_runs.iter().take(runs).skip(1) {
+            assert!(
+                between.contains(&Event::Rollback),
+                "it ran again: {context}"
+            );
+        }
+        compared += &format!("ran {runs} times, ");
+
+        let got = match future {
+            Some(future) => Some(outcome(future.await)),
+            None => None,
+        };
+        compared += &format!("{got:?}");
+        match got {
+            Some(Err((ErrorKind::Database, text))) if text.contains("disk is full") => {
+                assert!(trouble == Trouble::DiskFills && !stored, "{context}");
+            }
+            None | Some(Err((ErrorKind::OutcomeUnknown, _))) => {
+                // A write that uses the temporary database is the last of its batch.
+                let uses_temp = |sql: &String| sql.contains("TEMP") || sql.contains("ALTER");
+                let mut later = scripts[index..]
+                    .iter()
+                    .flat_map(|script| &script.statements);
+                let may_be_unknown = trouble == Trouble::WalHookFails
+                    || trouble == Trouble::DiskFills && (has_audit || later.any(uses_temp));
+                assert!(got.is_none() || may_be_unknown, "{context}");
+                if stored {
+                    // Only a neighbour's cancel can have come after the closure returned.
+                    let own_doing = [Ending::Abandoned, Ending::Cancel(index)];
+                    assert!(!own_doing.contains(&script.ending), "{context}");
+                    script.alone(index, &paths[1]).expect(&context);
+                }
+            }
+            Some(got) => {
+                assert_eq!(got, script.alone(index, &paths[1]), "{context}");
+                assert_eq!(
+                    audited,
+                    i64::from(script.audits && got.is_ok()),
+                    "{context}"
+                );
+            }
         }
     }
     assert_eq!(dump(&real), dump(&model), "MILLPOND_SEED={seed}");
@@ -283,7 +488,7 @@ async fn shared_commits_match_running_the_writes_one_by_one() {
     }
     let mut outcomes = String::new();
     for seed in 0..number("MILLPOND_SEEDS").unwrap_or(100) {
-        outcomes += &format!("{:?}", compare(seed).await);
+        outcomes += &compare(seed).await;
     }
     for kind in [
         "Ok([",
@@ -297,6 +502,9 @@ async fn shared_commits_match_running_the_writes_one_by_one() {
         "Panic",
         "Misuse",
         "RolledBack",
+        "OutcomeUnknown",
+        "disk is full",
+        "ran 2 times",
     ] {
         assert!(outcomes.contains(kind), "no write ended in {kind}");
     }

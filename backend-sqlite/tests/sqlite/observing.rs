@@ -66,10 +66,17 @@ async fn the_queue_of_writes_is_bounded() {
 
 #[cfg(unix)]
 #[tokio::test]
-async fn health_is_down_once_the_file_is_deleted_and_no_empty_one_takes_its_place() {
-    let db = Db::new().await;
+async fn health_is_down_once_the_file_is_deleted_even_while_every_connection_is_lent() {
+    let db = Db::with(|builder| builder.max_size(1)).await;
+    let pause = Pause::default();
+    let (_lease, _read) = (
+        db.acquire().await.unwrap(),
+        start(db.read(pause.after(rows))),
+    );
+    pause.reached.raised().await;
     std::fs::remove_file(&db.path).unwrap();
     let health = db.health().await;
+    pause.resume.raise();
     assert!(
         health
             .to_string()

@@ -76,6 +76,8 @@ async fn a_bad_setup_fails_the_open_with_its_cause() {
     fails(unfinished, ErrorKind::Misuse, "leave a transaction open");
     let hooked = open(|c| c.commit_hook(Some(|| false))).await;
     fails(hooked, ErrorKind::Misuse, "the commit hook");
+    let unheard = open(|c| c.rollback_hook(Some(|| ()))).await;
+    fails(unheard, ErrorKind::Misuse, "the rollback hook");
     let unsafe_journal = open(|c| c.execute_batch("PRAGMA journal_mode = OFF")).await;
     fails(unsafe_journal, ErrorKind::Misuse, "journal off");
 }

@@ -136,14 +136,80 @@ async fn an_interrupt_is_not_passed_on_through_a_leaked_statement() {
 
 #[tokio::test]
 async fn without_a_log_no_read_inherits_a_lock() {
+    struct WriteOutside(Mutex<(Connection, Option<rusqlite::Result<()>>)>);
+    impl Wake for WriteOutside {
+        fn wake(self: Arc<Self>) {
+            let (outsider, outcome) = &mut *self.0.lock();
+            *outcome = Some(sql("PRAGMA user_version = 1")(outsider));
+        }
+    }
     let journal = sql("PRAGMA journal_mode = DELETE");
     let db = Db::with(|builder| builder.max_size(1).after_connect(move |c| journal(c))).await;
-    for n in 0..TRIES {
-        let outsider = db.outsider();
-        let write_outside = move |_: &Connection| insert(n)(&outsider);
-        let queue = || (start(db.read(rows)), start(db.read(write_outside)));
-        let (first, second) = in_line(&db, queue).await;
+    for _ in 0..TRIES {
+        let outside = Arc::new(WriteOutside(Mutex::new((db.outsider(), None))));
+        let (first, second) = in_line(&db, || {
+            let (mut first, second) = (start(db.read(rows)), start(db.read(sql("SELECT 1"))));
+            // The first answer comes between the two reads.
+            let waker = Waker::from(Arc::clone(&outside));
+            assert!((first.as_mut().poll(&mut Context::from_waker(&waker))).is_pending());
+            (first, second)
+        })
+        .await;
+        until("the outsider has written", || outside.0.lock().1.is_some()).await;
+        assert_eq!(outside.0.lock().1, Some(Ok(())));
         first.await.and(second.await).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_snapshot_is_taken_when_the_read_begins() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let db = Db::with(|b| b.after_connect(attach(&folder.path().join("more.db"), "more"))).await;
+    db.write(sql("CREATE TABLE more.u (n)")).await.unwrap();
+    let pause = Pause::default();
+    let wait = pause.after(|_: &Connection| Ok(()));
+    let both = value::<i64>("SELECT (SELECT count(*) FROM t) + (SELECT count(*) FROM u)");
+    let read = start(db.read(move |c| wait(c).and_then(|()| both(c))));
+    pause.reached.raised().await;
+    let write = sql("INSERT INTO t VALUES (1); INSERT INTO u VALUES (1)");
+    db.write(write).await.unwrap();
+    pause.resume.raise();
+    assert_eq!(read.await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn the_first_call_after_a_migration_gets_the_new_column_names() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let other = folder.path().join("other.db");
+    sql("CREATE TABLE u (n)")(&Connection::open(&other).unwrap()).unwrap();
+    let db = Db::with(|builder| builder.max_size(1).after_connect(attach(&other, "other"))).await;
+    for (file, table) in [(&db.path, "t"), (&other, "u")] {
+        let column = move |c: &Connection| {
+            let select = format!("SELECT * FROM {table}");
+            let cached = c.prepare_cached(&select)?.column_name(0)?.to_owned();
+            assert_eq!(c.prepare(&select)?.column_name(0)?, cached);
+            Ok(cached)
+        };
+        let rename = move |c: &Connection, from: &str, to: &str| {
+            c.execute_batch(&format!("ALTER TABLE {table} RENAME {from} TO {to}"))
+        };
+        let outsider = || Connection::open(file).unwrap();
+        db.read(column).await.and(db.write(column).await).unwrap();
+        rename(&outsider(), "n", "a").unwrap();
+        assert_eq!(db.read(column).await.unwrap(), "a");
+        assert_eq!(db.write(column).await.unwrap(), "a");
+        let after = db.joining(column).await;
+        let queue = || {
+            (
+                start(db.write(move |tx| rename(tx, "a", "b"))),
+                start(after),
+            )
+        };
+        let (renamed, after) = together(&db, queue).await;
+        assert_eq!(renamed.await.and(after.await).unwrap(), "b");
+        rename(&outsider(), "b", "n").unwrap();
+        let mut lease = db.acquire().await.unwrap();
+        assert_eq!(lease.run(move |c| column(c)).await.unwrap(), "n");
     }
 }
 

@@ -1,9 +1,10 @@
 //! A throwaway database, and ways to put calls in a known order.
 
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,9 @@ pub(crate) const AGES: Duration = Duration::from_secs(20);
 pub(crate) const TABLE: &str = "CREATE TABLE t (n INTEGER UNIQUE)";
 pub(crate) const ENDLESS: &str =
     "WITH RECURSIVE up(n) AS (SELECT 1000 UNION ALL SELECT n + 1 FROM up) SELECT max(n) FROM up";
+/// Long enough for the progress handler to be asked many times.
+pub(crate) const LONG: &str = "WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up LIMIT 5000) \
+     SELECT max(n) FROM up";
 
 pub(crate) struct Db {
     pool: Pool,
@@ -37,6 +41,18 @@ impl Db {
         let pool = configure(Pool::builder(&path)).open().await.unwrap();
         pool.write(sql(TABLE)).await.unwrap();
         Self { pool, path, folder }
+    }
+
+    /// A write that will join the batch before it, since the pool has seen its kind run quickly.
+    pub(crate) async fn joining<T: Send + 'static, F: Closure<T>>(
+        &self,
+        closure: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F> {
+        let write = |closure: Option<F>| {
+            self.write(move |tx| closure.ok_or(rusqlite::Error::InvalidQuery)?(tx))
+        };
+        assert!(write(None).await.is_err());
+        write(Some(closure))
     }
 
     /// A connection that is not the pool's.
@@ -85,6 +101,32 @@ pub(crate) fn insert(n: i64) -> impl Closure<()> {
 pub(crate) fn rows(connection: &Connection) -> rusqlite::Result<Vec<i64>> {
     let mut select = connection.prepare("SELECT n FROM t ORDER BY n")?;
     select.query_map([], |row| row.get(0))?.collect()
+}
+
+pub(crate) fn attach(
+    file: &Path,
+    name: &'static str,
+) -> impl Fn(&mut Connection) -> rusqlite::Result<()> + use<> {
+    let file = file.to_str().unwrap().to_owned();
+    move |c| c.execute("ATTACH ? AS ?", [&file, name]).map(drop)
+}
+
+/// Counts the runs of a closure.
+#[derive(Default)]
+pub(crate) struct Runs(Arc<AtomicUsize>);
+
+impl Runs {
+    pub(crate) fn count<T, F: Closure<T>>(&self, closure: F) -> impl Closure<T> + use<T, F> {
+        let runs = Arc::clone(&self.0);
+        move |c: &Connection| {
+            runs.fetch_add(1, Ordering::SeqCst);
+            closure(c)
+        }
+    }
+
+    pub(crate) fn get(&self) -> usize {
+        self.0.load(Ordering::SeqCst)
+    }
 }
 
 pub(crate) type Started<T> = Pin<Box<dyn Future<Output = T> + Send>>;

@@ -77,20 +77,23 @@ impl<F> Drop for Confined<F> {
 }
 
 /// A static that starts afresh in each forked child.
-pub(crate) struct PerProcess<T> {
+pub struct PerProcess<T> {
     value: OnceLock<T>,
     child: OnceLock<Box<Self>>,
 }
 
 impl<T> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// One that has no value yet.
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
         Self {
             value: OnceLock::new(),
             child: OnceLock::new(),
         }
     }
 
-    pub(crate) fn cell(&self) -> &OnceLock<T> {
+    /// This process's value.
+    pub fn cell(&self) -> &OnceLock<T> {
         let ours = (0..Process::current().0).fold(self, |parent, _| {
             parent.child.get_or_init(|| Box::new(Self::new()))
         });

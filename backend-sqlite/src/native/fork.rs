@@ -7,8 +7,6 @@
 //! So in a child, SQLite is shown other device numbers. It finds none of the old records, and locks
 //! each file afresh. A process that was not forked is left as it is.
 
-#![expect(unsafe_code, reason = "rusqlite cannot replace a system call")]
-
 use std::ffi::{c_char, c_int};
 use std::mem::transmute;
 use std::sync::Once;

@@ -27,16 +27,12 @@ pub(crate) enum Keys {
 
 impl Keys {
     /// Sets up a new writer, outside any transaction.
-    pub(crate) fn prepare(connection: &Connection) -> rusqlite::Result<Self> {
+    pub(crate) fn prepare(connection: &Connection, schemas: &[String]) -> rusqlite::Result<Self> {
         if !pragma::<bool>(connection, "foreign_keys")? || pragma(connection, "query_only")? {
             return Ok(Self::Unenforced);
         }
-        let mut schemas = Vec::new();
-        connection.pragma_query(None, "database_list", |row| {
-            schemas.push((row.get::<_, String>("name")?.replace('"', "\"\""), i64::MIN));
-            Ok(())
-        })?;
-        let mut keys = Self::Immediate(schemas);
+        let unsearched = |name: &String| (name.replace('"', "\"\""), i64::MIN);
+        let mut keys = Self::Immediate(schemas.iter().map(unsearched).collect());
         if keys.have_become_deferred(connection)? {
             connection.execute_batch(CREATE_PROBE)?;
             keys = Self::Deferred;

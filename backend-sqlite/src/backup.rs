@@ -79,7 +79,7 @@ fn copy(source: &Connection, draft: &Path, ticket: &Ticket) -> rusqlite::Result<
     let backup = Backup::new(source, &mut copy)?;
     loop {
         let code = match backup.step(PAGES_PER_STEP)? {
-            StepResult::Done => return Ok(()),
+            StepResult::Done => break,
             StepResult::More if ticket.is_cancelled() => rusqlite::ffi::SQLITE_INTERRUPT,
             StepResult::More => {
                 workers::give_way();
@@ -92,6 +92,9 @@ fn copy(source: &Connection, draft: &Path, ticket: &Ticket) -> rusqlite::Result<
             None,
         ));
     }
+    drop(backup);
+    // A copy in WAL mode would get a log beside it from anybody who only reads it.
+    copy.execute_batch("PRAGMA journal_mode = DELETE")
 }
 
 /// The folder and the file that `target` stands for, with every link followed.
@@ -115,15 +118,15 @@ fn refuse_harm(schemas: &[Schema], target: &Path) -> Result<()> {
                 .iter()
                 .any(|suffix| beside(file, suffix) == target)
     };
-    // A reader leaves an empty log behind, which harms no file.
-    let is_live = |suffix| {
+    let size = |suffix| {
         beside(target, suffix)
             .metadata()
-            .is_ok_and(|file| file.len() > 0)
+            .ok()
+            .map(|file| file.len())
     };
     let reason = if files.into_iter().any(is_own) {
         "it is one of the database's own files"
-    } else if is_live("-wal") || is_live("-journal") {
+    } else if size("-wal").or(size("-shm")).is_some() || size("-journal") > Some(0) {
         "a log or a journal lies beside it, and would corrupt the copy; close what has that \
          database open, or choose another name"
     } else if target.metadata().is_ok_and(|found| !found.is_file()) {

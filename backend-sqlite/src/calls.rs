@@ -1,9 +1,8 @@
 //! How a call gets from its caller, through the core's queue, to a thread.
 
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, mpsc};
-use std::thread;
 
 use async_task::{Runnable, Task};
 use millpond_core::{Backend, Lease, Pool, block_on};
@@ -15,7 +14,7 @@ use crate::database::Database;
 use crate::read::{self, Readers};
 use crate::ticket::{CancelOnDrop, Ticket};
 use crate::workers::answered;
-use crate::write::{self, Drain, Write, Writer, refuse_nested};
+use crate::write::{self, Write, Writer, refuse_nested};
 use crate::{Error, ErrorKind, Result};
 
 type Site = &'static Location<'static>;
@@ -47,32 +46,16 @@ where
 {
     let site = Location::caller();
     async move {
+        let database = Arc::clone(&writer.backend().0);
+        refuse_nested(&database)?;
         let (caller, (reply, answer)) = (CancelOnDrop::default(), oneshot::channel());
-        let _queued = queue_write(writer, site, write(reply, caller.ticket()), Drain::spawn)?;
+        let write = write(reply, caller.ticket());
+        let _queued = when_lent(writer, site, move |lease| match lease {
+            Ok(lease) => write::submit(write, lease),
+            Err(error) => write.answer(Some(explain_wait(&database, error))),
+        });
         answered(answer).await
     }
-}
-
-/// Runs the write on this thread if the writer is free.
-#[track_caller]
-pub(crate) fn write_blocking<T, E: From<Error>>(
-    method: &str,
-    writer: &Pool<Writer>,
-    write: impl FnOnce(oneshot::Sender<Result<T, E>>, Arc<Ticket>) -> Write,
-) -> Result<T, E> {
-    let (site, this) = (Location::caller(), thread::current().id());
-    let ((reply, answer), (keep, kept)) = (oneshot::channel(), mpsc::sync_channel(1));
-    let start = move |drain: Drain| match thread::current().id() == this {
-        true => drop(keep.send(drain)),
-        false => drain.spawn(),
-    };
-    let write = write(reply, Arc::default());
-    let _queued = wait(method, async {
-        queue_write(writer.clone(), site, write, start)
-    })?;
-    // Outside the runtime, so that the closure may block as well.
-    kept.try_iter().for_each(Drain::run_first);
-    wait(method, answered(answer))
 }
 
 /// Blocks on a call, unless this is an async thread.
@@ -81,20 +64,6 @@ pub(crate) fn wait<T, E: From<Error>>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
     block_on(method, call).map_err(millpond_core::Error::cast)?
-}
-
-fn queue_write(
-    writer: Pool<Writer>,
-    site: Site,
-    write: Write,
-    start: impl FnOnce(Drain) + Send + 'static,
-) -> Result<Task<()>> {
-    let database = Arc::clone(&writer.backend().0);
-    refuse_nested(&database)?;
-    Ok(when_lent(writer, site, move |lease| match lease {
-        Ok(lease) => write::submit(write, lease).map_or((), start),
-        Err(error) => write.answer(Some(explain_wait(&database, error))),
-    }))
 }
 
 /// Joins the pool's queue now, and calls `then` on whichever thread frees a connection. Dropping

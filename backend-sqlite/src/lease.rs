@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use millpond_core::refuse_async_thread;
 use rusqlite::Connection;
@@ -33,6 +34,13 @@ impl Lease {
         CoreLease::context(&self.0).check_process()
     }
 
+    fn before_closure(&self) -> Result<()> {
+        self.check_process()?;
+        self.0.slot.needs_reset.store(true, Ordering::Relaxed);
+        self.0.slot.database.note_use();
+        Ok(())
+    }
+
     /// Runs `closure` once, on a worker thread.
     ///
     /// Dropping the future interrupts it. That, or a panic, rolls back any open transaction. If the
@@ -53,7 +61,7 @@ impl Lease {
         T: Send + 'static,
         E: From<Error> + Send + 'static,
     {
-        self.check_process()?;
+        self.before_closure()?;
         let caller = CancelOnDrop::default();
         let ticket = caller.ticket();
         let lease = Arc::clone(&self.0);
@@ -75,7 +83,7 @@ impl Lease {
         closure: impl FnOnce(&mut Connection) -> Result<T, E>,
     ) -> Result<T, E> {
         refuse_async_thread("run_blocking").map_err(millpond_core::Error::cast)?;
-        self.check_process()?;
+        self.before_closure()?;
         self.0.slot.session.lock().lend(None, closure)
     }
 

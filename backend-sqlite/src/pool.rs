@@ -214,8 +214,8 @@ impl Pool {
         T: Send + 'static,
         E: From<Error> + Send + 'static,
     {
-        let write = |reply, ticket| Write::repeatable(closure, reply, ticket);
-        calls::write_blocking("write_blocking", &self.writer, write)
+        // Run on this thread, a closure that waits in rayon would take up other callers' jobs.
+        wait("write_blocking", self.try_write(closure))
     }
 
     /// As [`write`](Self::write), but the closure never runs again, and so shares no commit. It gets
@@ -264,8 +264,7 @@ impl Pool {
         T: Send + 'static,
         E: From<Error> + Send + 'static,
     {
-        let write = |reply, ticket| Write::once(closure, reply, ticket);
-        calls::write_blocking("write_once_blocking", &self.writer, write)
+        wait("write_once_blocking", self.try_write_once(closure))
     }
 
     /// Waits its turn for sole use of the writer, for at most `acquire_timeout`.
@@ -378,7 +377,7 @@ impl Pool {
         lease.map_err(|error| explain_wait(self.database(), error))
     }
 
-    fn database(&self) -> &Arc<Database> {
+    pub(crate) fn database(&self) -> &Arc<Database> {
         &self.writer.backend().0
     }
 }

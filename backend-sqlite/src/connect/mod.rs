@@ -57,8 +57,9 @@ pub(crate) struct Opened {
 }
 
 impl Database {
-    /// Waits for other connections' locks for at most `patience`.
-    pub(crate) fn open(&self, role: Role, patience: Duration) -> Result<Opened> {
+    pub(crate) fn open(&self, role: Role) -> Result<Opened> {
+        // Short of the pool's own deadline, so that the caller hears the cause.
+        let patience = self.config.connect_timeout.mul_f32(0.8);
         let deadline = Instant::now() + patience;
         let _turn = self.turn(patience, None, RwLock::try_read_for)?;
         let mut opening = self.opening.lock();
@@ -69,11 +70,6 @@ impl Database {
         }
     }
 
-    /// Short of the pool's own deadline, so that the caller hears the cause.
-    pub(crate) fn dial_patience(&self) -> Duration {
-        self.config.connect_timeout.mul_f32(0.8)
-    }
-
     pub(crate) fn close(&self, mut opened: Opened) {
         let mut files = self.files.lock();
         files.closing(opened.native.end_use());
@@ -82,6 +78,7 @@ impl Database {
 
     /// Frees a database in memory, once no connection will be opened again.
     pub(crate) fn release(&self) {
+        self.readers.settle();
         self.opening.lock().anchor = None;
     }
 

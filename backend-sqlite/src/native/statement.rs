@@ -70,8 +70,8 @@ pub(super) unsafe fn error(handle: *mut ffi::sqlite3, code: c_int) -> rusqlite::
     failure(code, &message.to_string_lossy())
 }
 
-/// The statements that have begun and not ended. Open blobs, which have no SQL, are left out: an
-/// R*Tree keeps one until the commit.
+/// The statements that have begun and not ended. Blobs that are open for reading, which have no SQL,
+/// are left out: an R*Tree keeps one until the commit.
 ///
 /// `handle` must stay open, and keep its statements, while the iterator lives.
 pub(super) unsafe fn running(
@@ -82,7 +82,9 @@ pub(super) unsafe fn running(
     let all = iter::successors(after(ptr::null_mut()), move |last| after(last.as_ptr()));
     // SAFETY: as above.
     all.map(NonNull::as_ptr).filter(|&statement| unsafe {
-        ffi::sqlite3_stmt_busy(statement) != 0 && !ffi::sqlite3_sql(statement).is_null()
+        ffi::sqlite3_stmt_busy(statement) != 0
+            && (!ffi::sqlite3_sql(statement).is_null()
+                || ffi::sqlite3_stmt_readonly(statement) == 0)
     })
 }
 

@@ -1,6 +1,7 @@
 //! The writer as the core sees it. Whatever blocks is sent to a worker.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use millpond_core::{Backend, Condition, Context, Inspection, Setup};
@@ -25,6 +26,8 @@ pub(crate) struct Slot {
     /// committed, so the next borrower waits here for that.
     pub(crate) session: Mutex<Session>,
     pub(super) inbox: Mutex<Inbox>,
+    /// The lease that is out has run a closure. Its return must tell without the session's lock.
+    pub(crate) needs_reset: AtomicBool,
 }
 
 impl Handle {
@@ -57,6 +60,7 @@ impl Backend for Writer {
             let slot = Arc::new(Slot {
                 session: Mutex::new(Session::open(Arc::clone(&database))?),
                 inbox: Mutex::default(),
+                needs_reset: AtomicBool::new(false),
                 database,
             });
             slot.database.add_writer(&slot);
@@ -90,12 +94,12 @@ impl Backend for Writer {
 
     #[inline]
     fn inspect(&self, handle: &mut Handle) -> Inspection {
-        // A session that is locked is in a batch, which cleans up after itself.
-        let session = handle.slot.session.try_lock();
-        Inspection::new(
-            session.map_or(Condition::Clean, |session| session.condition()),
-            Some(Instant::now().into()),
-        )
+        // A batch cleans up after itself.
+        let condition = match handle.slot.needs_reset.swap(false, Ordering::Relaxed) {
+            true => Condition::Dirty,
+            false => Condition::Clean,
+        };
+        Inspection::new(condition, Some(Instant::now().into()))
     }
 
     fn reports_deaths(&self) -> bool {
@@ -104,5 +108,24 @@ impl Backend for Writer {
 
     fn trust_window(&self) -> Duration {
         Duration::MAX
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Pool;
+
+    /// The sweep for idle pools locks the session too.
+    #[test]
+    fn a_lease_is_reset_even_if_its_session_is_locked_as_it_returns() {
+        let db = Pool::open_blocking(":memory:").unwrap();
+        let mut lease = db.acquire_blocking().unwrap();
+        lease.run_blocking(|c| c.execute_batch("BEGIN")).unwrap();
+        let writers = db.database().writers();
+        let session = writers[0].session.lock();
+        drop(lease);
+        drop(session);
+        let mut next = db.acquire_blocking().unwrap();
+        assert!(next.run_blocking(|c| Ok(c.is_autocommit())).unwrap());
     }
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLockWriteGuard;
-use rusqlite::ffi;
+use rusqlite::{ErrorCode, ffi};
 
 use super::call::{Failed, Write};
 use super::commit::{Outcome, is_shortage};
@@ -208,14 +208,18 @@ impl<'a> Batch<'a> {
             skips_begin: write.is_once,
         };
         let native = &mut opened.native;
-        let (outcome, mut findings) = closure::run(native, terms, |c| write.run(database, c));
+        let (outcome, mut findings) = closure::run(native, terms, |c| write.run(c));
         findings.rolled_back |= native.connection().is_autocommit();
         opened.writes_one_file &= !findings.used_other_file;
         if !native.restore(&findings) || native.has_leak() {
             self.session.mark_dirty();
         }
-        let cancelled = findings.cancelled;
+        let (cancelled, attached) = (findings.cancelled, findings.used_other_file);
         match judge(database, outcome, findings)? {
+            // That is its own file, and not the savepoint's.
+            Err(Failed(Some(ErrorCode::CannotOpen))) if attached => {
+                return Ok(Verdict::Failed(Failed(None)));
+            }
             Err(failed) => return Ok(Verdict::Failed(failed)),
             Ok(()) if cancelled => return Ok(Verdict::Failed(Failed(None))),
             Ok(()) => {}

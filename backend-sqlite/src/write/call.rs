@@ -1,7 +1,6 @@
 //! One caller's write, from its closure to its answer.
 
 use std::any::{Any, TypeId};
-use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,27 +8,9 @@ use std::sync::Arc;
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 use tokio::sync::oneshot;
 
-use crate::database::Database;
 use crate::native::last_failure;
 use crate::ticket::Ticket;
-use crate::{Error, ErrorKind, Result};
-
-thread_local! {
-    /// The databases whose write closures this thread is inside.
-    static WRITING: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Inside a write, another write would wait for ever, and a read would miss the writes before it.
-#[inline]
-pub(crate) fn refuse_nested(database: &Database) -> Result<()> {
-    if WRITING.try_with(|writing| writing.borrow().contains(&database.id)) == Ok(true) {
-        let message = "a `write` closure cannot call the pool: a read would miss the writes before \
-                       it, and a write would wait for the writer that it runs on; use the \
-                       connection that it was given";
-        return Err(Error::new(ErrorKind::Misuse, message));
-    }
-    Ok(())
-}
+use crate::{Error, Result};
 
 type Reply<T, E> = oneshot::Sender<Result<T, E>>;
 
@@ -136,20 +117,7 @@ impl Write {
         }
     }
 
-    pub(super) fn run(
-        &mut self,
-        database: &Database,
-        connection: &Connection,
-    ) -> Result<(), Failed> {
-        struct Inside;
-        impl Drop for Inside {
-            fn drop(&mut self) {
-                let _ = WRITING.try_with(|writing| writing.borrow_mut().pop());
-            }
-        }
-        // A thread that is ending may have lost its locals.
-        let _ = WRITING.try_with(|writing| writing.borrow_mut().push(database.id));
-        let _inside = Inside;
+    pub(super) fn run(&mut self, connection: &Connection) -> Result<(), Failed> {
         self.call.run(connection)
     }
 

@@ -12,15 +12,23 @@ mod commit;
 pub(crate) mod keys;
 mod session;
 
+use std::cell::Cell;
+use std::mem;
 use std::sync::Arc;
-use std::{iter, mem};
 
 use millpond_core::Lease;
 
 pub(crate) use self::backend::{Slot, Writer};
 use self::batch::Batch;
-pub(crate) use self::call::{Write, refuse_nested};
+pub(crate) use self::call::Write;
+use crate::database::Database;
 use crate::workers::chores;
+use crate::{Error, ErrorKind, Result};
+
+thread_local! {
+    /// The database whose writes this thread is running.
+    static WRITING: Cell<Option<u64>> = const { Cell::new(None) };
+}
 
 #[derive(Default)]
 struct Inbox {
@@ -29,38 +37,36 @@ struct Inbox {
     draining: bool,
 }
 
-/// The duty to run what is in the inbox.
-#[must_use]
-pub(crate) struct Drain(Arc<Slot>);
-
-/// Returns a duty, unless a thread is at it already.
-pub(crate) fn submit(write: Write, lease: Lease<Writer>) -> Option<Drain> {
+pub(crate) fn submit(write: Write, lease: Lease<Writer>) {
     let slot = Arc::clone(&lease.slot);
     let mut inbox = slot.inbox.lock();
     inbox.next = Some((write, lease));
     let was_draining = mem::replace(&mut inbox.draining, true);
     drop(inbox);
-    (!was_draining).then(|| Drain(slot))
+    if !was_draining {
+        chores().push(move || drain(&slot));
+    }
 }
 
-impl Drain {
-    pub(crate) fn spawn(self) {
-        chores().push(move || while self.run(usize::MAX) {});
+/// Inside a write, another write would wait for ever, and a read would miss the writes before it.
+#[inline]
+pub(crate) fn refuse_nested(database: &Database) -> Result<()> {
+    if WRITING.get() == Some(database.id) {
+        let message = "a `write` closure cannot call a pool on its database: a read would miss the \
+                       writes before it, and a write would wait for the writer that it runs on; use \
+                       the connection that it was given";
+        return Err(Error::new(ErrorKind::Misuse, message));
     }
+    Ok(())
+}
 
-    /// For a caller that would only wait: it runs its own write, and spares two thread switches.
-    pub(crate) fn run_first(self) {
-        if self.run(1) {
-            self.spawn();
-        }
-    }
-
-    /// Runs and commits at most `most` writes. Returns whether another has come since.
-    fn run(&self, most: usize) -> bool {
-        let slot = &self.0;
-        let mut session = slot.session.lock();
+fn drain(slot: &Slot) {
+    let mut session = slot.session.lock();
+    WRITING.set(Some(slot.database.id));
+    let next = || slot.inbox.lock().next.take();
+    loop {
         let mut batch = Batch::new(&slot.database, &mut session);
-        for (write, lease) in iter::from_fn(|| slot.inbox.lock().next.take()).take(most) {
+        while let Some((write, lease)) = next() {
             slot.database.note_use();
             batch.add(write);
             drop(lease);
@@ -70,7 +76,10 @@ impl Drain {
         // If this fails, the next caller tries again and gets the error.
         let _ = session.make_clean();
         let mut inbox = slot.inbox.lock();
-        inbox.draining = inbox.next.is_some();
-        inbox.draining
+        if inbox.next.is_none() {
+            inbox.draining = false;
+            break;
+        }
     }
+    WRITING.set(None);
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use millpond_core::Condition;
 use rusqlite::{Connection, ErrorCode};
 
 use super::checkpoint::Checkpoints;
@@ -35,7 +34,7 @@ pub(crate) struct Session {
 impl Session {
     pub(super) fn open(database: Arc<Database>) -> Result<Self> {
         Ok(Self {
-            opened: Some(database.open(Role::Writer, database.dial_patience())?),
+            opened: Some(database.open(Role::Writer)?),
             database,
             dirty: false,
             lost_transaction: false,
@@ -46,13 +45,6 @@ impl Session {
 
     pub(super) fn is_clean(&self) -> bool {
         !self.dirty && self.opened.is_some()
-    }
-
-    pub(super) fn condition(&self) -> Condition {
-        match self.is_clean() {
-            true => Condition::Clean,
-            false => Condition::Dirty,
-        }
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -66,7 +58,7 @@ impl Session {
     /// Replaces the connection. SQLite has no other way to undo every change, and opening is cheap.
     pub(super) fn reset(&mut self) -> Result<()> {
         self.close();
-        self.opened = Some((self.database).open(Role::Writer, self.database.dial_patience())?);
+        self.opened = Some((self.database).open(Role::Writer)?);
         (self.dirty, self.lost_transaction) = (false, false);
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use millpond_sqlite::rusqlite::Connection;
+use millpond_sqlite::rusqlite::{Connection, OpenFlags};
 use millpond_sqlite::{ErrorKind, Pool};
 use tempfile::TempDir;
 
@@ -38,7 +38,8 @@ async fn a_backup_under_constant_writes_is_one_snapshot() {
             db.write(transfer.clone()).await.unwrap();
             db.backup(&copy).await.unwrap();
             assert_eq!(names(&folder).len(), 1);
-            let copy = Connection::open(&copy).unwrap();
+            let copy =
+                Connection::open_with_flags(&copy, OpenFlags::SQLITE_OPEN_READ_ONLY).unwrap();
             assert_eq!(value("PRAGMA integrity_check")(&copy), Ok("ok".to_owned()));
             assert_eq!(
                 value("SELECT first.n + last.n FROM first, last")(&copy),
@@ -102,6 +103,8 @@ async fn a_backup_overwrites_no_database_that_is_in_use() {
     ] {
         fails(db.backup(at(own)).await, ErrorKind::Misuse, "own files");
     }
+    let empty_log = |c: &mut Connection| c.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+    other.acquire().await.unwrap().run(empty_log).await.unwrap();
     fails(
         db.backup(&other.path).await,
         ErrorKind::Misuse,

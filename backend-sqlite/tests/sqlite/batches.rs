@@ -241,9 +241,9 @@ async fn no_closure_runs_more_than_three_times() {
     let write = |n: usize| {
         let runs = Arc::clone(&runs);
         start(db.write(move |tx| {
-            // One write rolls back the batch, and another its replay.
+            // One write rolls back the batch, another its replay, and a third the run after that.
             let run = runs[n].fetch_add(1, Ordering::Relaxed);
-            if [(11, 0), (8, 1)].contains(&(n, run)) {
+            if [(11, 0), (8, 1), (4, 2)].contains(&(n, run)) {
                 tx.execute_batch("INSERT OR ROLLBACK INTO t VALUES (0)")?;
             }
             insert(n as i64)(tx)
@@ -252,10 +252,10 @@ async fn no_closure_runs_more_than_three_times() {
     let writes = together(&db, || (0..12).map(write).collect::<Vec<_>>()).await;
     let mut acknowledged = Vec::new();
     for (n, write) in (0..).zip(writes) {
-        // On a busy machine, one of the two may be first in its batch, and fail for good.
+        // The third is alone by then, and fails for good. On a busy machine, so may the others.
         match write.await {
             Ok(()) => acknowledged.push(n),
-            Err(error) => assert!([8, 11].contains(&n), "{error}"),
+            Err(error) => assert!([4, 8, 11].contains(&n), "{error}"),
         }
     }
     assert_eq!(db.stored(), acknowledged);
@@ -336,4 +336,23 @@ async fn a_pragma_that_the_transaction_would_ignore_is_refused_unless_it_changes
     let repeated = "PRAGMA foreign_keys = ON; PRAGMA page_size = 4096; PRAGMA auto_vacuum = NONE;
         PRAGMA encoding = 'UTF8'";
     db.write(sql(repeated)).await.unwrap();
+}
+
+#[tokio::test]
+async fn so_is_one_from_the_destructor_of_what_a_write_has_captured() {
+    struct Farewell(Pool, std::sync::mpsc::Sender<Result<()>>);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            self.1.send(self.0.write_blocking(insert(2))).unwrap();
+        }
+    }
+    let (db, (sender, outcome)) = (Db::new().await, std::sync::mpsc::channel());
+    let farewell = Arc::new(Farewell(db.clone(), sender));
+    let write = db.write(move |tx| insert(Arc::strong_count(&farewell) as i64)(tx));
+    tokio::time::timeout(AGES, write).await.unwrap().unwrap();
+    fails(
+        outcome.recv().unwrap(),
+        ErrorKind::Misuse,
+        "the writer that it runs on",
+    );
 }

@@ -5,17 +5,17 @@
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 use std::path::Path;
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Once};
 
 use millpond_sqlite::rusqlite::ffi;
 use parking_lot::RwLock;
 
 type Rule = dyn Fn(&Path) -> Option<c_int> + Send + Sync;
 
-static RULES: RwLock<Vec<Weak<Rule>>> = RwLock::new(Vec::new());
+static RULES: RwLock<Vec<Arc<Rule>>> = RwLock::new(Vec::new());
 
 /// While it lives, a write fails with the `errno` that its rule gives for the file.
-pub(crate) struct Faults(#[expect(dead_code, reason = "it keeps the rule alive")] Arc<Rule>);
+pub(crate) struct Faults(Arc<Rule>);
 
 impl Faults {
     pub(crate) fn new(rule: impl Fn(&Path) -> Option<c_int> + Send + Sync + 'static) -> Self {
@@ -28,9 +28,8 @@ impl Faults {
                 (*vfs).xSetSystemCall.unwrap()(vfs, name.as_ptr(), Some(ours));
             }
         });
-        let (rule, mut rules): (Arc<Rule>, _) = (Arc::new(rule), RULES.write());
-        rules.retain(|rule| rule.strong_count() > 0);
-        rules.push(Arc::downgrade(&rule));
+        let rule: Arc<Rule> = Arc::new(rule);
+        RULES.write().push(Arc::clone(&rule));
         Self(rule)
     }
 
@@ -41,8 +40,15 @@ impl Faults {
     }
 }
 
+impl Drop for Faults {
+    fn drop(&mut self) {
+        // Another test's write may still hold the rule.
+        RULES.write().retain(|rule| !Arc::ptr_eq(rule, &self.0));
+    }
+}
+
 unsafe extern "C" fn pwrite(file: c_int, data: *const c_void, size: usize, at: i64) -> isize {
-    let rules: Vec<_> = RULES.read().iter().filter_map(Weak::upgrade).collect();
+    let rules = RULES.read().clone();
     let path = || std::fs::read_link(format!("/proc/self/fd/{file}")).ok();
     // SAFETY: SQLite passes what `pwrite` takes, and `errno` is this thread's.
     unsafe {

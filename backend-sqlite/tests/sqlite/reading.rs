@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
+use millpond_sqlite::rusqlite::Connection;
 use millpond_sqlite::{Error, ErrorKind, Pool};
 
 use crate::support::*;
@@ -120,4 +121,31 @@ fn a_read_on_a_thread_that_is_ending_keeps_its_deadline() {
     });
     let outcome = answer.recv_timeout(AGES).unwrap();
     fails(outcome, ErrorKind::CallTimeout, "call_timeout");
+}
+
+#[tokio::test]
+async fn a_read_takes_the_first_reader_that_is_free_if_another_is_slow_to_open_or_fails() {
+    for fails in [false, true] {
+        let (opening, opened) = (Pause::default(), Runs::default());
+        let (count, stall) = (opened.count(|_: &_| Ok(())), opening.after(|_: &_| Ok(())));
+        let setup = move |c: &mut Connection| match count(c).map(|()| opened.get())? {
+            // The writer and the first reader.
+            ..=2 => Ok(()),
+            _ => stall(c).and_then(|()| sql("no statement")(c)),
+        };
+        let db = Db::with(|builder| builder.after_connect(setup)).await;
+        let pause = Pause::default();
+        let first = start(db.read(pause.after(rows)));
+        pause.reached.raised().await;
+        let second = start(db.read(rows));
+        opening.reached.raised().await;
+        if fails {
+            opening.resume.raise();
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        pause.resume.raise();
+        let both = tokio::time::timeout(AGES / 2, async { first.await.and(second.await) });
+        both.await.unwrap().unwrap();
+        opening.resume.raise();
+    }
 }

@@ -108,6 +108,17 @@ async fn a_neighbour_that_the_commit_refuses_fails_alone() {
     fails(result.unwrap(), ErrorKind::Database, "in progress");
     assert_eq!((runs, stored), ([1, 1], vec![1]));
 
+    let open_blob = |tx: &Connection| {
+        tx.execute_batch("CREATE TABLE files (data); INSERT INTO files VALUES (x'00')")?;
+        tx.blob_open("main", "files", "data", 1, false)
+            .map(mem::forget)
+    };
+    let (result, runs, _) = after_insert(open_blob, finish).await;
+    fails(result.unwrap(), ErrorKind::Database, "in progress");
+    assert_eq!(runs, [1, 1]);
+    let (result, runs, _) = after_insert(sql("ATTACH '/no/such/file' AS other"), finish).await;
+    assert!(result.unwrap().is_err() && runs == [1, 1]);
+
     // Whether SQLite accepts this depends on its version.
     let adopts = sql("INSERT INTO late VALUES (7); INSERT INTO t VALUES (7)");
     assert_eq!(after_insert(adopts, finish).await.1, [1, 1]);

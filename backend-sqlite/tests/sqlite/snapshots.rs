@@ -136,28 +136,24 @@ async fn an_interrupt_is_not_passed_on_through_a_leaked_statement() {
 
 #[tokio::test]
 async fn without_a_log_no_read_inherits_a_lock() {
-    struct WriteOutside(Mutex<(Connection, Option<rusqlite::Result<()>>)>);
-    impl Wake for WriteOutside {
-        fn wake(self: Arc<Self>) {
-            let (outsider, outcome) = &mut *self.0.lock();
-            *outcome = Some(sql("PRAGMA user_version = 1")(outsider));
-        }
-    }
     let journal = sql("PRAGMA journal_mode = DELETE");
     let db = Db::with(|builder| builder.max_size(1).after_connect(move |c| journal(c))).await;
-    for _ in 0..TRIES {
-        let outside = Arc::new(WriteOutside(Mutex::new((db.outsider(), None))));
-        let (first, second) = in_line(&db, || {
-            let (mut first, second) = (start(db.read(rows)), start(db.read(sql("SELECT 1"))));
-            // The first answer comes between the two reads.
-            let waker = Waker::from(Arc::clone(&outside));
-            assert!((first.as_mut().poll(&mut Context::from_waker(&waker))).is_pending());
-            (first, second)
-        })
-        .await;
-        until("the outsider has written", || outside.0.lock().1.is_some()).await;
-        assert_eq!(outside.0.lock().1, Some(Ok(())));
-        first.await.and(second.await).unwrap();
+    let outsider = Arc::new(Mutex::new(db.outsider()));
+    for n in 1..=TRIES {
+        let writer = Arc::clone(&outsider);
+        // A commit that the first read holds up turns away every read that needs a new lock.
+        let hold_up = move |_: &Connection| {
+            let writer = writer.lock();
+            writer.busy_timeout(Duration::ZERO)?;
+            sql("PRAGMA synchronous = OFF; BEGIN; INSERT INTO t VALUES (random())")(&writer)?;
+            assert!(sql("COMMIT")(&writer).is_err());
+            writer.busy_timeout(AGES)
+        };
+        let queue = || (start(db.read(hold_up)), start(db.read(value::<i64>(COUNT))));
+        let (first, second) = in_line(&db, queue).await;
+        first.await.unwrap();
+        sql("COMMIT")(&outsider.lock()).unwrap();
+        assert_eq!(second.await.unwrap(), n);
     }
 }
 
@@ -250,4 +246,31 @@ async fn a_checkpoint_belongs_on_a_lease() {
     );
     let mut lease = db.acquire().await.unwrap();
     lease.run(move |c| checkpoint(c)).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_idle_reader_keeps_no_snapshot_while_others_stay_busy() {
+    let db = Db::with(|builder| builder.max_size(64)).await;
+    let point_reads = |db: Pool| async move { while db.read(sql("SELECT 1")).await.is_ok() {} };
+    let load: Vec<_> = (0..2000)
+        .map(|_| tokio::spawn(point_reads(db.clone())))
+        .collect();
+    let outsider = db.outsider();
+    for n in 0..TRIES {
+        // These open more readers, which then lie below those that serve the quick reads.
+        let together = Arc::new(std::sync::Barrier::new(6));
+        let meet = move |_: &Connection| Ok(together.wait());
+        let slow = (0..6).map(|_| db.read(meet.clone()));
+        futures_util::future::try_join_all(slow).await.unwrap();
+        db.write(insert(n)).await.unwrap();
+        let is_folded =
+            |row: &rusqlite::Row<'_>| Ok(row.get::<_, i64>(1)? == row.get::<_, i64>(2)?);
+        let folds = || {
+            outsider
+                .query_row("PRAGMA wal_checkpoint", [], is_folded)
+                .unwrap()
+        };
+        until("the old snapshots have ended", folds).await;
+    }
+    load.iter().for_each(|task| task.abort());
 }

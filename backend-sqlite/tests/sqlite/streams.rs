@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt};
 use millpond_sqlite::rusqlite::{self, Row};
@@ -58,6 +58,7 @@ async fn the_query_waits_for_a_slow_consumer_and_stops_when_it_leaves() {
 async fn a_row_arrives_without_waiting_for_the_next() {
     let db = Db::with(|builder| builder.max_size(1)).await;
     let query = format!("{UP} SELECT n FROM up WHERE n < 3");
+    let began = Instant::now();
     let first_two = async {
         db.query_stream(query, (), number)
             .await?
@@ -72,6 +73,8 @@ async fn a_row_arrives_without_waiting_for_the_next() {
             .unwrap(),
         [1, 2]
     );
+    // `timeout` polls once more at its deadline, and would find rows that woke nobody.
+    assert!(began.elapsed() < AGES);
     tokio::time::timeout(AGES, db.read(rows))
         .await
         .unwrap()
@@ -90,7 +93,10 @@ async fn a_failure_comes_before_the_stream_or_as_its_last_item() {
     );
     let write = db.query_stream("INSERT INTO t VALUES (1) RETURNING n", (), number);
     fails(write.await, ErrorKind::Misuse, "cannot write");
-    let picky = |row: &Row<'_>| number(row).inspect(|&n| assert!(n != 0, "zero"));
+    let picky = |row: &Row<'_>| {
+        std::thread::sleep(Duration::from_millis(5));
+        number(row).inspect(|&n| assert!(n != 0, "zero"))
+    };
     for (third, kind, words) in [
         (
             "iif(n < 3, n, 'text') FROM up",
@@ -110,7 +116,10 @@ async fn a_failure_comes_before_the_stream_or_as_its_last_item() {
         ),
     ] {
         let stream = db.query_stream(format!("{UP} SELECT {third}"), (), picky);
-        let mut items: Vec<_> = stream.await.unwrap().collect().await;
+        let stream = stream.await.unwrap();
+        // The failure then finds a row that has not been taken.
+        tokio::time::sleep(Duration::from_millis(30)).await;
+        let mut items: Vec<_> = stream.collect().await;
         fails(items.pop().unwrap(), kind, words);
         assert!(items.into_iter().map(Result::unwrap).eq(1..=2));
     }

@@ -96,7 +96,7 @@ async fn no_more_readers_are_open_than_max_size() {
                 })
             };
             db.read(read).await.unwrap();
-            if (task, round % 10) == (0, 0) {
+            if (task, round % 2) == (0, 0) {
                 db.retire_all();
             }
         }
@@ -162,13 +162,29 @@ async fn the_blocking_forms_work_wherever_blocking_is_allowed() {
     rayon
         .install(|| (0..40).into_par_iter().try_for_each(on_rayon))
         .unwrap();
+    // A thread that waits in rayon takes up other jobs.
+    let (alone, (sender, read)) = (
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(1)
+            .build()
+            .unwrap(),
+        std::sync::mpsc::channel(),
+    );
+    alone.install(|| {
+        let pool = Pool::clone(&db);
+        rayon::spawn(move || sender.send(pool.read_blocking(rows)).unwrap());
+        db.write_blocking(|_| Ok(rayon::yield_now())).unwrap();
+    });
+    read.recv().unwrap().unwrap();
     tokio::task::block_in_place(|| every_blocking_form(&db, 40)).unwrap();
     let job = |n| {
         let pool = Pool::clone(&db);
         move || every_blocking_form(&pool, n)
     };
     tokio::task::spawn_blocking(job(41)).await.unwrap().unwrap();
-    let (in_read, in_write, in_blocking, outer) = (job(42), job(43), job(44), Pool::clone(&other));
+    let (in_read, in_write, in_blocking) = (job(42), job(43), job(44));
+    // Its writer is certainly free, so the closure runs on the caller's thread.
+    let outer = Pool::open(":memory:").await.unwrap();
     other.try_read(move |_| in_read()).await.unwrap();
     other.try_write(move |_| in_write()).await.unwrap();
     let nested = move || outer.try_write_blocking(move |_| in_blocking());

@@ -310,7 +310,7 @@ impl Driver for MySql {
     }
 
     async fn is_host_silent(&self, session: &Identity, error: Option<&Error>) -> bool {
-        reach::is_silent(&session.endpoint, error).await
+        reach::is_silent(&self.dialer, &session.endpoint, error).await
     }
 
     async fn visit_over(

@@ -26,7 +26,7 @@ pub use millpond_core::{
 };
 pub use mysql_async::{self, Row};
 
-pub use self::connect::Target;
+pub use self::connect::{Target, Tunnel};
 pub use self::pool::{Builder, Lease, Pool, Read, Transaction};
 pub use self::request::Done;
 

@@ -13,6 +13,16 @@ use crate::{Done, Error, Target};
 
 millpond_core::sql_types!(MySql, Conn);
 
+impl Builder {
+    #[doc(hidden)]
+    pub fn tunnel(mut self, tunnel: impl crate::Tunnel) -> Self {
+        if let Ok(dialer) = &mut self.dialer {
+            dialer.tunnel = Some(Box::new(tunnel));
+        }
+        self
+    }
+}
+
 impl Deref for Lease {
     type Target = Conn;
 

@@ -7,7 +7,6 @@ use millpond_core::sql::{Fault, SILENCE_PROBE};
 use millpond_core::{Error, ErrorKind};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, IoError};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::connect::Dialer;
@@ -52,7 +51,11 @@ impl Opener for Working<'_> {
 
 /// The driver cannot bound how long the kernel waits for a host that has gone, so the pool asks
 /// whether the host still takes connections. A refusal is an answer.
-pub(crate) async fn is_silent(endpoint: &Endpoint, dial_error: Option<&crate::Error>) -> bool {
+pub(crate) async fn is_silent(
+    dialer: &Dialer,
+    endpoint: &Endpoint,
+    dial_error: Option<&crate::Error>,
+) -> bool {
     let is_unreachable = |error: &std::io::Error| {
         matches!(
             error.kind(),
@@ -63,7 +66,7 @@ pub(crate) async fn is_silent(endpoint: &Endpoint, dial_error: Option<&crate::Er
         (Some(mysql_async::Error::Io(IoError::Io(error))), _) => is_unreachable(error),
         // Only now, since the server counts a connection without a login against this client.
         (None, Endpoint::Tcp { address, .. }) => {
-            let connected = timeout(SILENCE_PROBE, TcpStream::connect(address)).await;
+            let connected = timeout(SILENCE_PROBE, dialer.knock(*address)).await;
             connected.map_or(true, |it| it.is_err_and(|error| is_unreachable(&error)))
         }
         _ => false,

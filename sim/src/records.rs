@@ -265,6 +265,8 @@ pub struct Request {
     /// How long its SELECT was to run.
     #[serde(serialize_with = "seconds")]
     pub takes: Duration,
+    /// The size of its argument or its result.
+    pub bytes: usize,
     /// How long it was to sit on its lease.
     #[serde(serialize_with = "seconds")]
     pub holds: Duration,
@@ -274,6 +276,12 @@ pub struct Request {
     /// When it got a lease, if it took one itself.
     #[serde(serialize_with = "maybe_seconds")]
     pub leased: Option<Time>,
+    /// When a managed call on that lease had gone unanswered for a second.
+    #[serde(serialize_with = "maybe_seconds")]
+    pub overdue: Option<Time>,
+    /// When it let go of a lease that it kept after its outcome.
+    #[serde(serialize_with = "maybe_seconds")]
+    pub released: Option<Time>,
     /// When the caller had its outcome.
     #[serde(serialize_with = "seconds")]
     pub ended: Time,
@@ -309,6 +317,12 @@ pub enum Outcome {
     CallTimeout,
     /// The server refused a write.
     ReadOnly,
+    /// It waited too long for a lock, or lost too many deadlocks.
+    Conflict,
+    /// A migration had made a statement in its transaction stale.
+    Stale,
+    /// A hook failed or panicked.
+    Hook,
     /// Any other error.
     OtherError,
     /// It saw another request's reply or session state.

@@ -6,17 +6,21 @@ mod target;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod tunnel;
 
-use std::fmt;
+use std::net::SocketAddr;
+use std::{fmt, io};
 
 use millpond_core::net::{Credentials, Dial, Endpoint, Opener, Role, Route};
 use millpond_core::{Error, Settings};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder};
+use tokio::net::TcpStream;
 
 use self::failure::dial_error;
 pub use self::target::Target;
 use self::tls::Tls;
+pub use self::tunnel::Tunnel;
 
 /// Aurora's replicas set only the second.
 const ROLE_QUERY: &str = "SELECT @@global.read_only, @@global.innodb_read_only";
@@ -28,6 +32,7 @@ pub(crate) struct Dialer {
     opts: Opts,
     tls: Tls,
     session_setup: String,
+    pub(crate) tunnel: Option<Box<dyn Tunnel>>,
 }
 
 impl Dialer {
@@ -49,6 +54,7 @@ impl Dialer {
             opts,
             tls,
             session_setup,
+            tunnel: None,
         };
         Ok((dialer, settings))
     }
@@ -62,6 +68,23 @@ impl Dialer {
     /// reset undoes it.
     pub(crate) fn session_setup(&self) -> &str {
         &self.session_setup
+    }
+
+    /// Connects, and hangs up at once.
+    pub(crate) async fn knock(&self, address: SocketAddr) -> io::Result<()> {
+        match &self.tunnel {
+            Some(tunnel) => tunnel.connect(address).await.map(drop),
+            None => TcpStream::connect(address).await.map(drop),
+        }
+    }
+
+    async fn log_in(&self, endpoint: &Endpoint, opts: OptsBuilder) -> mysql_async::Result<Conn> {
+        let (Some(tunnel), Endpoint::Tcp { address, .. }) = (&self.tunnel, endpoint) else {
+            return Conn::new(opts).await;
+        };
+        let socket = tunnel.connect(*address).await?;
+        let opts = opts.socket(Some((*socket).as_ref().to_string_lossy()));
+        Conn::new(opts).await
     }
 
     fn opts_for(&self, endpoint: &Endpoint, credentials: Option<&Credentials>) -> OptsBuilder {
@@ -100,7 +123,7 @@ impl Opener for Dialer {
         let opts = self.opts_for(endpoint, credentials);
         if let Some(earlier_id) = self.tls.was_lacking(endpoint) {
             // A server that has restarted or been replaced counts its sessions anew, and may have TLS.
-            match Conn::new(opts.clone()).await {
+            match self.log_in(endpoint, opts.clone()).await {
                 Ok(conn) if conn.id() > earlier_id => return Ok(conn),
                 Ok(conn) => self.close(conn).await,
                 Err(error) if failure::may_depend_on_tls(&error) => {}
@@ -109,9 +132,9 @@ impl Opener for Dialer {
             self.tls.forget(endpoint);
         }
         let ssl = self.tls.ssl_opts(endpoint).await?;
-        let opened = match Conn::new(opts.clone().ssl_opts(ssl)).await {
+        let opened = match self.log_in(endpoint, opts.clone().ssl_opts(ssl)).await {
             Err(refusal) if self.tls.may_go_without(&refusal) => {
-                let opened = Conn::new(opts).await;
+                let opened = self.log_in(endpoint, opts).await;
                 opened.inspect(|conn| self.tls.note_lacking(endpoint, conn.id()))
             }
             opened => opened,

@@ -6,7 +6,7 @@ use super::view::{MOMENT, View, levels};
 use super::{Finding, show};
 use crate::records::{Connection, Outcome, Request, Time};
 use crate::scenario::{Action, Profile};
-use crate::workload::CLOSE_DEADLINE;
+use crate::workload::{CLOSE_DEADLINE, longest_work};
 
 /// Dials that may fail for each server in `DIAL_WINDOW`, beyond those under way at a fault.
 const FAILED_DIALS: usize = 50;
@@ -81,8 +81,10 @@ pub(super) fn dial_rate(view: &View<'_>) -> Finding {
 
 /// When a request that takes its own lease stopped waiting for it.
 fn wait_ended(request: &Request) -> Option<Time> {
-    let leases = request.action.holds() || request.action == Action::Leak;
-    leases.then(|| request.leased.unwrap_or(request.ended))
+    request
+        .action
+        .leases()
+        .then(|| request.leased.unwrap_or(request.ended))
 }
 
 pub(super) fn deadline(view: &View<'_>) -> Finding {
@@ -101,7 +103,8 @@ pub(super) fn deadline(view: &View<'_>) -> Finding {
         let calm = view.calm_over(request.ended, request.ended)?;
         // The pool asks about a call less often as it grows older.
         let age = calm.span.start.saturating_sub(began);
-        let attempt = acquire_timeout + 2 * request.takes + STALL + view.longest_dial();
+        let work = longest_work(view.config, action, request.takes, request.bytes);
+        let attempt = acquire_timeout + work + STALL + view.longest_dial();
         let attempts = if action == Action::Read { 2 } else { 1 };
         let due = began + 2 * age + attempts * attempt + request.holds + view.slack();
         let detail = || format!("a {action} took {}", show(request.ended - began));

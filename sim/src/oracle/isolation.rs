@@ -115,7 +115,9 @@ pub(super) fn exactly_once(view: &View<'_>) -> Finding {
         let all = request.action.rows();
         let right = match request.outcome {
             Outcome::Ok | Outcome::WrongAnswer => stored == all,
-            Outcome::OutcomeUnknown | Outcome::GaveUp | Outcome::Hung => [0, all].contains(&stored),
+            Outcome::OutcomeUnknown | Outcome::GaveUp | Outcome::Hung => {
+                [0, all].contains(&stored) || request.action.calls() && stored < all
+            }
             _ => stored == 0,
         };
         let (action, outcome) = (request.action, request.outcome);

@@ -1,6 +1,7 @@
 //! Judges a run by its [`Records`], without asking the pool anything.
 
 mod bounds;
+mod exemptions;
 mod isolation;
 mod recovery;
 mod upkeep;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
+pub use self::exemptions::Exemption;
 pub use self::recovery::Recovery;
 use self::view::View;
 use crate::records::{Records, Time};
@@ -39,6 +41,8 @@ pub enum Rule {
     FirstRequest,
     /// No request fails unless a fault, a dead connection or a full pool explains it.
     NeedlessFailure,
+    /// Nor does a call fail under a fault that leaves its connection and its server working.
+    HealthyCall,
     /// A connection that is known to be dead is not lent.
     LentDead,
     /// No connection serves two borrowers at once.
@@ -147,6 +151,7 @@ fn apply(rule: Rule, view: &View<'_>) -> Finding {
         Rule::SecondRequest => recovery::second_request(view),
         Rule::FirstRequest => recovery::first_request(view),
         Rule::NeedlessFailure => recovery::needless_failure(view),
+        Rule::HealthyCall => recovery::healthy_call(view),
         Rule::LentDead => recovery::lent_dead(view),
         Rule::LentTwice => isolation::lent_twice(view),
         Rule::CleanSession => isolation::clean_session(view),

@@ -1,17 +1,17 @@
 //! The rules on failed requests. They apply in every calm, not only after the last fault.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
+use strum::VariantArray;
 
-use super::Finding;
 use super::view::{Calm, View};
+use super::{Exemption, Finding};
 use crate::records::{Connection, Outcome, Request, Time};
-use crate::scenario::Action;
+use crate::scenario::FaultKind;
 
-/// The limits that `docs/guarantees.md` states for raw writes.
-const RAW_GRACE: Duration = Duration::from_secs(5);
-const BACKGROUND_PACE: Duration = Duration::from_secs(1);
+const ALL: &[Exemption] = Exemption::VARIANTS;
 
 /// How one host came back from a fault.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -24,6 +24,9 @@ pub struct Recovery {
     /// 1 if no request failed afterwards, 2 if none failed that began after the first failure, and
     /// so on.
     pub requests: usize,
+    /// The exemptions that it needed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub excused_by: Vec<Exemption>,
     /// From the start of the first request to the first success.
     #[serde(serialize_with = "crate::records::maybe_seconds")]
     pub took: Option<Duration>,
@@ -37,65 +40,78 @@ pub(super) fn recoveries(view: &View<'_>) -> Vec<Recovery> {
         Some(Recovery {
             host: view.host,
             healed: calm.span.start,
-            requests: failures_in_a_row(view, calm).len() + 1,
+            requests: failures_in_a_row(view, calm, ALL).len() + 1,
+            excused_by: excuses(view, calm),
             took: successes.map(|success| success.ended - first.began).min(),
         })
     });
     recoveries.collect()
 }
 
-/// The most failures in a calm of which each began after the one before had ended.
-///
-/// Only a write can find out that a server is read-only, and it may come long after another request
-/// has met a later fault. So those failures form a row of their own.
-fn failures_in_a_row<'a>(view: &View<'a>, calm: &Calm) -> Vec<&'a Request> {
+/// The most failures in a calm of which each began after the pool knew of the one before.
+fn failures_in_a_row<'a>(
+    view: &View<'a>,
+    calm: &Calm,
+    exemptions: &[Exemption],
+) -> Vec<&'a Request> {
     let mut failures: Vec<_> = view
         .requests_in(calm)
         .filter(|r| view.let_down(r))
         .collect();
-    failures.sort_by_key(|failure| failure.ended);
-    let (mut refused, mut others) = (Vec::<&Request>::new(), Vec::new());
+    let known = |failure: &Request| failure.overdue.unwrap_or(failure.ended);
+    failures.sort_by_key(|failure| known(failure));
+    let mut rows = BTreeMap::<_, Vec<&Request>>::new();
     for failure in failures {
-        let row = match failure.outcome {
-            Outcome::ReadOnly => &mut refused,
-            _ => &mut others,
-        };
-        if row
-            .last()
-            .is_none_or(|last| known_to_pool(view, last) < failure.began)
-        {
+        // Such a failure may come long after another request has met a later fault.
+        let row = rows
+            .entry(exemptions.iter().find(|it| it.sets_apart(failure)))
+            .or_default();
+        if row.last().is_none_or(|last| known(last) < failure.began) {
             row.push(failure);
         }
     }
-    std::cmp::max_by_key(refused, others, Vec::len)
+    rows.into_values().max_by_key(Vec::len).unwrap_or_default()
 }
 
-/// The pool does not see a raw write refused. It learns of the demotion from the reset that follows.
-/// Once it has long found no writable server, it learns of one from a search in the background.
-fn known_to_pool(view: &View<'_>, failure: &Request) -> Time {
-    if (failure.action, failure.outcome) != (Action::RawBegin, Outcome::ReadOnly) {
-        return failure.ended;
-    }
-    let earlier = view.requests.iter().rev().map(|&(_, request)| request);
-    let searching = earlier
-        .filter(|request| request.ended <= failure.ended)
-        .take_while(|request| request.outcome != Outcome::Ok || request.action.rows() == 0)
-        .filter(|r| {
-            r.action == Action::RawBegin && r.outcome != Outcome::Ok
-                || r.outcome == Outcome::ReadOnly
-        });
-    match searching.last() {
-        Some(first) if first.ended + RAW_GRACE <= failure.ended => {
-            failure.ended + BACKGROUND_PACE + view.longest_dial()
-        }
-        _ => failure.ended + 4 * view.scenario.network.round_trip(),
-    }
+/// The request that breaks the promise of recovery in this calm, if only `exemptions` are made.
+fn second_failure<'a>(
+    view: &View<'a>,
+    calm: &Calm,
+    exemptions: &[Exemption],
+) -> Option<&'a Request> {
+    failures_in_a_row(view, calm, exemptions).get(1).copied()
+}
+
+/// The same for the promise to a pool at rest.
+fn first_failure<'a>(
+    view: &View<'a>,
+    calm: &Calm,
+    exemptions: &[Exemption],
+) -> Option<&'a Request> {
+    let first = view.requests_in(calm).next()?;
+    let is_excused = exemptions.iter().any(|it| it.excuses_first(view, first));
+    (view.let_down(first) && was_at_rest(view, first.began) && !is_excused).then_some(first)
+}
+
+/// The exemptions without which this recovery would break a rule.
+fn excuses(view: &View<'_>, calm: &Calm) -> Vec<Exemption> {
+    let is_needed = |exemption: &Exemption| {
+        let others: Vec<_> = ALL.iter().copied().filter(|it| it != exemption).collect();
+        (first_failure(view, calm, &others).or(second_failure(view, calm, &others))).is_some()
+    };
+    let holds = first_failure(view, calm, ALL)
+        .or(second_failure(view, calm, ALL))
+        .is_none();
+    ALL.iter()
+        .copied()
+        .filter(|it| holds && is_needed(it))
+        .collect()
 }
 
 pub(super) fn second_request(view: &View<'_>) -> Finding {
     let mut after_faults = view.calms.iter().filter(|calm| calm.follows_fault);
     after_faults.find_map(|calm| {
-        let second = *failures_in_a_row(view, calm).get(1)?;
+        let second = second_failure(view, calm, ALL)?;
         finding(second, "although it began after the first failure")
     })
 }
@@ -103,10 +119,10 @@ pub(super) fn second_request(view: &View<'_>) -> Finding {
 pub(super) fn first_request(view: &View<'_>) -> Finding {
     let mut after_faults = view.calms.iter().filter(|calm| calm.follows_fault);
     after_faults.find_map(|calm| {
-        let first = view.requests_in(calm).next()?;
-        let promised = first.outcome != Outcome::ReadOnly && was_at_rest(view, first.began);
-        (promised && view.let_down(first)).then_some(())?;
-        finding(first, "although the pool was at rest")
+        finding(
+            first_failure(view, calm, ALL)?,
+            "although the pool was at rest",
+        )
     })
 }
 
@@ -138,6 +154,56 @@ pub(super) fn needless_failure(view: &View<'_>) -> Finding {
     finding(request, "although nothing was wrong")
 }
 
+/// A fault that leaves a connection and its server working fails no call on it. One that only makes
+/// the pool wait is no outage either.
+pub(super) fn healthy_call(view: &View<'_>) -> Finding {
+    use FaultKind::*;
+    view.requests.iter().find_map(|&(_, request)| {
+        let mut faults = view
+            .faults_during(
+                request.began.saturating_sub(view.longest_dial()),
+                request.ended,
+            )
+            .peekable();
+        faults.peek()?;
+        let is_slow = |kind| {
+            matches!(
+                kind,
+                NarrowLink | HiddenSessions | Balancer | PoolerPause | Migration
+            )
+        };
+        let stops_dials = |kind| {
+            matches!(
+                kind,
+                SlowHandshake
+                    | SilentHandshake
+                    | ConnectionLimit
+                    | PasswordChange
+                    | HookFails
+                    | HookHangs
+                    | HookPanics
+            )
+        };
+        let is_unharmed = match request.outcome {
+            Outcome::Disconnected | Outcome::OutcomeUnknown | Outcome::OtherError => {
+                faults.all(|kind| is_slow(kind) || stops_dials(kind))
+            }
+            Outcome::Unavailable => faults.all(is_slow),
+            _ => false,
+        };
+        let timed_out =
+            (view.config.call_timeout).is_some_and(|limit| request.ended - request.began >= limit);
+        let mut deaths =
+            view.unnoticed_deaths(request.leased.unwrap_or(request.began), request.ended);
+        (is_unharmed && view.let_down(request) && !timed_out && deaths.next().is_none())
+            .then_some(())?;
+        finding(
+            request,
+            "although its connection and its server were working",
+        )
+    })
+}
+
 fn met_known_death(view: &View<'_>, request: &Request) -> bool {
     let known =
         |c: &&Connection| c.death.is_some() && c.known_gone().is_some_and(|at| at < request.ended);
@@ -162,6 +228,8 @@ fn is_explained(view: &View<'_>, calm: &Calm, request: &Request) -> bool {
         Outcome::Disconnected | Outcome::OutcomeUnknown | Outcome::CallTimeout => held_dead(),
         Outcome::Busy | Outcome::Unavailable => held_dead() || still_dialling,
         Outcome::ReadOnly => calm.follows_fault && view.scenario.servers() > 1,
+        Outcome::Stale => request.action.transacts() && view.scenario.has(FaultKind::Migration),
+        Outcome::Hook | Outcome::Conflict => false,
         // Other rules report these.
         Outcome::WrongAnswer | Outcome::Hung => true,
         Outcome::Ok | Outcome::GaveUp | Outcome::Rejected | Outcome::OtherError => false,

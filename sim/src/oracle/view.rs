@@ -110,7 +110,7 @@ impl<'a> View<'a> {
     pub(super) fn released(&self, request: &Request) -> Time {
         match (request.action, request.outcome) {
             (Action::Leak, Outcome::Ok) => self.audit().map_or(Time::MAX, |audit| audit.began),
-            _ => request.ended,
+            _ => request.released.unwrap_or(request.ended),
         }
     }
 
@@ -152,7 +152,8 @@ impl<'a> View<'a> {
     /// Whether a request failed, and not because the workload asks too much of the settings.
     pub(super) fn let_down(&self, request: &Request) -> bool {
         let timed_out = self.config.call_timeout.is_some_and(|limit| {
-            request.ended - request.began >= limit && request.takes + self.slack() >= limit
+            let is_slow = request.action.locks() || request.takes + self.slack() >= limit;
+            request.ended - request.began >= limit && is_slow
         });
         let room = self.smallest_size().min(self.config.max_waiters);
         let crowded = || self.outstanding(request.began, request.began) > room;
@@ -160,6 +161,9 @@ impl<'a> View<'a> {
             Outcome::Busy => !crowded(),
             Outcome::Unavailable => !self.met_full_queue_after_failed_dial(request),
             Outcome::CallTimeout | Outcome::OutcomeUnknown if timed_out => false,
+            // Nobody can know what these procedures have stored, and the pool must say so.
+            Outcome::OutcomeUnknown if request.action.calls() => false,
+            Outcome::Conflict => !request.action.locks(),
             outcome => outcome.is_failure(),
         }
     }
@@ -195,10 +199,25 @@ impl<'a> View<'a> {
         sizes.iter().map(|&(_, size)| size).max().unwrap_or(1)
     }
 
+    /// The kinds of the faults that were in force on the host at some time in `from..=to`.
+    pub(super) fn faults_during(&self, from: Time, to: Time) -> impl Iterator<Item = FaultKind> {
+        let spans = self
+            .records
+            .faults
+            .iter()
+            .filter(move |span| span.began <= to && from <= span.healed);
+        let faults = spans
+            .map(|span| &span.fault)
+            .filter(|fault| fault.hits(self.host));
+        faults
+            .map(|fault| fault.kind)
+            .filter(|kind| !kind.is_deliberate())
+    }
+
     /// Whether the host was frozen at some time in `from..=to`.
     pub(super) fn was_frozen(&self, from: Time, to: Time) -> bool {
-        let mut freezes = self.records.faults.iter();
-        freezes.any(|s| s.fault.kind == FaultKind::Freeze && s.began <= to && from <= s.healed)
+        self.faults_during(from, to)
+            .any(|kind| kind == FaultKind::Freeze)
     }
 
     /// Time for the few round trips that any step of the pool's may take.

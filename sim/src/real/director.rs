@@ -32,7 +32,10 @@ impl<'a> Director<'a> {
         for fault in scenario.faults.iter().sorted_by_key(|fault| fault.at) {
             let (mut began, mut healed) = (fault.at, fault.until());
             // The hosts do these themselves.
-            if !fault.kind.is_deliberate() && fault.kind != FaultKind::Freeze {
+            if !fault.kind.is_deliberate()
+                && fault.kind != FaultKind::Freeze
+                && fault.hook.is_none()
+            {
                 self.clock.sleep_until(fault.at).await;
                 began = self.clock.now();
                 self.begin(fault).await;
@@ -67,6 +70,11 @@ impl<'a> Director<'a> {
                 for session in oldest_first.take(fault.sessions.unwrap_or(usize::MAX)) {
                     admin.kill_session(session).await;
                 }
+            }
+            FaultKind::Migration => {
+                let column = fault.at.as_millis();
+                let widen = format!("ALTER TABLE sim_shape ADD COLUMN at_{column} bigint");
+                self.server.admin().execute_as_owner(&widen).await;
             }
             kind => unreachable!("`obstacle` rules out {kind}"),
         }

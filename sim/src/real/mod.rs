@@ -5,7 +5,6 @@
 
 mod director;
 mod links;
-mod mysql;
 
 use std::rc::Rc;
 use std::thread;
@@ -21,7 +20,7 @@ use self::director::Director;
 use crate::Run;
 use crate::records::{Clock, Records, SharedRecords};
 use crate::scenario::{Direction, Fault, FaultKind, Profile, Scenario};
-use crate::workload::{self, Host};
+use crate::workload::{self, Host, LOCK_TIMEOUT};
 
 const LONGEST_RUN: Duration = Duration::from_secs(10 * 60);
 
@@ -37,7 +36,7 @@ pub fn obstacle(scenario: &Scenario, server: Profile) -> Option<String> {
     } else if let Some(fault) = scenario.faults.iter().find(|fault| !can_stage(fault)) {
         Some(format!("only the simulation has this fault: {fault}"))
     } else if scenario.servers() > 1 {
-        Some("only the simulation has a standby".to_owned())
+        Some("only the simulation has a second server".to_owned())
     } else if in_turn.any(|(earlier, later): (&Fault, &Fault)| later.at < earlier.until()) {
         Some("its faults overlap".to_owned())
     } else if scenario.duration > LONGEST_RUN {
@@ -48,12 +47,15 @@ pub fn obstacle(scenario: &Scenario, server: Profile) -> Option<String> {
 }
 
 fn can_stage(fault: &Fault) -> bool {
-    use FaultKind::{ConnectionLimit, Failover, PasswordChange, PowerLoss, SlowStart};
-    fault.blocks != Some(Direction::Requests)
-        && !matches!(
-            fault.kind,
-            ConnectionLimit | Failover | PasswordChange | PowerLoss | SlowStart
-        )
+    use FaultKind::*;
+    let is_the_hosts = fault.kind.is_deliberate() || fault.kind == Freeze || fault.hook.is_some();
+    is_the_hosts
+        || match fault.kind {
+            Partition => fault.blocks != Some(Direction::Requests),
+            DropConnections | Latency | Restart | Crash | KillSessions | SlowHandshake
+            | SilentHandshake | Migration => true,
+            _ => false,
+        }
 }
 
 /// Runs a scenario that has no [`obstacle`], in real time.
@@ -66,9 +68,12 @@ pub fn run(name: String, scenario: Scenario, profile: Profile) -> Result<Run> {
 async fn observe(scenario: &Scenario, profile: Profile) -> Result<Records> {
     let server = start_server(scenario, profile).await;
     let admin = server.admin();
-    admin
-        .execute_as_owner("CREATE TABLE sim_rows (request bigint NOT NULL)")
-        .await;
+    for statement in match profile {
+        Profile::Postgres => workload::postgres::SCHEMA,
+        Profile::Mysql => workload::mysql::SCHEMA,
+    } {
+        admin.execute_as_owner(statement).await;
+    }
     let relays: Vec<_> = (0..scenario.hosts)
         .map(|_| Relay::to(server.addr()))
         .collect();
@@ -109,13 +114,14 @@ async fn observe(scenario: &Scenario, profile: Profile) -> Result<Records> {
 }
 
 async fn start_server(scenario: &Scenario, profile: Profile) -> Server {
-    let (kind, option, unit) = match profile {
-        Profile::Postgres => (Kind::Postgres, "idle_session_timeout", "s"),
-        Profile::Mysql => (Kind::Mysql, "wait_timeout", ""),
+    let (kind, idle, lock, unit) = match profile {
+        Profile::Postgres => (Kind::Postgres, "idle_session_timeout", "lock_timeout", "s"),
+        Profile::Mysql => (Kind::Mysql, "wait_timeout", "innodb_lock_wait_timeout", ""),
     };
-    let mut server = Server::builder(kind);
+    let seconds = |limit: Duration| format!("{}{unit}", limit.as_secs());
+    let mut server = Server::builder(kind).option(lock, seconds(LOCK_TIMEOUT));
     if let Some(limit) = scenario.server.wait_timeout {
-        server = server.option(option, format!("{}{unit}", limit.as_secs()));
+        server = server.option(idle, seconds(limit));
     }
     server.start().await
 }
@@ -140,11 +146,11 @@ fn apply(host: Host, profile: Profile, url: &str) -> Result<()> {
         match profile {
             Profile::Postgres => {
                 let builder = millpond_postgres::Pool::builder(format!("{url}?sslmode=disable"));
-                workload::run(builder.settings(host.settings()).lazy()?, host).await;
+                workload::run(workload::postgres::pool(builder, &host)?, host).await;
             }
             Profile::Mysql => {
                 let builder = millpond_mysql::Pool::builder(format!("{url}?ssl-mode=DISABLED"));
-                workload::run(builder.settings(host.settings()).lazy()?, host).await;
+                workload::run(workload::mysql::pool(builder, &host)?, host).await;
             }
         }
         Ok(())

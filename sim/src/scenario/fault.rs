@@ -7,6 +7,8 @@ use humantime::format_duration;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
+use super::Profile;
+
 /// One `[[faults]]` table. Its kind decides which of the other keys it takes.
 ///
 /// It is flat, not an enum, because serde's tagged enums lose the line of a mistake.
@@ -32,6 +34,10 @@ pub struct Fault {
     pub sessions: Option<usize>,
     /// The pool's new `max_size`.
     pub size: Option<usize>,
+    /// The bytes a second that each connection carries each way.
+    pub rate: Option<usize>,
+    /// The hook that goes wrong.
+    pub hook: Option<Hook>,
 }
 
 /// What can happen. A server's faults hit the one that is writable at the time.
@@ -84,6 +90,39 @@ pub enum FaultKind {
     RetireAll,
     /// The application calls `resize`.
     Resize,
+    /// Bytes pass slowly, so a session looks idle while a large statement is on its way.
+    NarrowLink,
+    /// A working session does not show, and cannot be killed, as in another definer's procedure.
+    HiddenSessions,
+    /// Looks and cancels reach another server, which has sessions of the same numbers.
+    Balancer,
+    /// The server has lost its cluster. It takes logins and pings, and refuses all work.
+    NotReady,
+    /// Each commit is stored, and answered with an error.
+    CommitError,
+    /// A pooler takes logins, and holds every statement.
+    PoolerPause,
+    /// Another client adds a column to what each SELECT returns.
+    Migration,
+    /// A hook returns an error.
+    HookFails,
+    /// A hook never returns.
+    HookHangs,
+    /// A hook panics.
+    HookPanics,
+}
+
+/// One of the pool's hooks.
+#[derive(
+    Clone, Copy, Debug, Display, Hash, PartialEq, Eq, Serialize, Deserialize, VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[expect(missing_docs, reason = "they are the builder's methods")]
+pub enum Hook {
+    AfterConnect,
+    BeforeLoan,
+    AfterReturn,
 }
 
 /// One way along a link.
@@ -108,14 +147,30 @@ impl FaultKind {
             Self::ConnectionLimit => (&["lasts", "sessions"], &[]),
             Self::KillSessions => (&[], &["sessions"]),
             Self::Resize => (&["size"], &[]),
-            Self::Failover | Self::RetireAll => (&[], &[]),
+            Self::NarrowLink => (&["lasts", "rate"], &["host"]),
+            Self::HookFails | Self::HookHangs | Self::HookPanics => (&["lasts", "hook"], &[]),
+            Self::Failover | Self::Migration | Self::RetireAll => (&[], &[]),
             Self::Restart
             | Self::Crash
             | Self::PowerLoss
             | Self::SlowStart
             | Self::SilentHandshake
             | Self::PasswordChange
+            | Self::HiddenSessions
+            | Self::Balancer
+            | Self::NotReady
+            | Self::CommitError
+            | Self::PoolerPause
             | Self::Freeze => (&["lasts"], &[]),
+        }
+    }
+
+    /// The one profile that has it, if not both do.
+    pub fn profile(self) -> Option<Profile> {
+        match self {
+            Self::NotReady => Some(Profile::Mysql),
+            Self::PoolerPause => Some(Profile::Postgres),
+            _ => None,
         }
     }
 
@@ -137,6 +192,8 @@ impl Fault {
             host: None,
             sessions: None,
             size: None,
+            rate: None,
+            hook: None,
         }
     }
 
@@ -165,6 +222,8 @@ impl Fault {
             ("host", self.host.is_some()),
             ("sessions", self.sessions.is_some()),
             ("size", self.size.is_some()),
+            ("rate", self.rate.is_some()),
+            ("hook", self.hook.is_some()),
         ]
         .into_iter()
         .filter_map(|(key, present)| present.then_some(key))
@@ -182,6 +241,12 @@ impl fmt::Display for Fault {
         }
         if let Some(number) = self.sessions.or(self.size) {
             write!(f, " ({number})")?;
+        }
+        if let Some(rate) = self.rate {
+            write!(f, " of {rate} bytes a second")?;
+        }
+        if let Some(hook) = self.hook {
+            write!(f, " in {hook}")?;
         }
         if let Some(host) = self.host {
             write!(f, " on host {host}")?;

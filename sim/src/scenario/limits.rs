@@ -7,7 +7,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use millpond_core::Settings;
 
-use super::{Callers, Fault, Scenario};
+use super::{Callers, Fault, FaultKind, Flavour, Profile, Scenario};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -16,6 +16,8 @@ const POOL_SIZES: RangeInclusive<usize> = 1..=1_000;
 const MOST_CALLERS: usize = 10_000;
 const MOST_FAULTS: usize = 1_000;
 const MOST_REQUESTS: u128 = 1_000_000;
+const LARGEST_VALUE: usize = 8_000_000;
+const MOST_BYTES: u128 = 10_000_000_000;
 const MOST_TICKS: u128 = 20_000_000;
 
 /// What is wrong with one key.
@@ -69,6 +71,12 @@ impl Scenario {
             let whole = limit.subsec_nanos() == 0;
             require(whole, "server.wait_timeout", "must be whole seconds")?;
         }
+        let has_standby = self.server.standby || self.has(FaultKind::Failover);
+        require(
+            !(self.server.cluster && has_standby),
+            "server.cluster",
+            "has two writable servers, and so no standby and no failover",
+        )?;
         let ticks = self.duration.as_millis() / self.network.latency.as_millis();
         require(
             ticks <= MOST_TICKS,
@@ -93,7 +101,7 @@ impl Scenario {
     }
 
     fn validate_workload(&self) -> Checked {
-        let (mut tasks, mut requests) = (0, 0);
+        let (mut tasks, mut requests, mut bytes) = (0, 0, 0);
         for (index, callers) in self.callers.iter().enumerate() {
             let mut check = || {
                 self.validate_callers(callers)?;
@@ -103,6 +111,9 @@ impl Scenario {
                     .map_or(1, |every| span.as_millis().div_ceil(every.as_millis()));
                 tasks += self.hosts * callers.count;
                 requests += (self.hosts * callers.count) as u128 * beats;
+                bytes += (self.hosts * callers.count * callers.bytes) as u128 * beats;
+                let problem = format!("brings all requests to {bytes}; the most is {MOST_BYTES}");
+                require(bytes <= MOST_BYTES, "bytes", problem)?;
                 require(
                     tasks <= MOST_CALLERS,
                     "count",
@@ -138,6 +149,10 @@ impl Scenario {
             1..=1_000,
         )?;
         let does = callers.does;
+        self.require_profile(does.profile(), "does")?;
+        count("bytes", callers.bytes, 0..=LARGEST_VALUE)?;
+        let problem = format!("does not apply to `{does}` callers");
+        require(does.is_sized() || callers.bytes == 0, "bytes", problem)?;
         for (key, value, applies) in [
             ("takes", callers.takes, does.selects()),
             ("holds", callers.holds, does.holds()),
@@ -149,8 +164,18 @@ impl Scenario {
         Ok(())
     }
 
+    fn require_profile(&self, only: Option<Profile>, key: &str) -> Checked {
+        only.map_or(Ok(()), |only| {
+            let problem = format!("is only for one profile; add `profile = \"{only}\"`");
+            require(self.profile == Some(only), key, problem)
+        })
+    }
+
     fn validate_fault(&self, fault: &Fault) -> Checked {
         let kind = fault.kind;
+        self.require_profile(kind.profile(), "kind")?;
+        let is_galera = kind != FaultKind::NotReady || self.server.flavour == Flavour::Mariadb;
+        require(is_galera, "kind", "needs the `mariadb` flavour")?;
         let (needed, optional) = kind.keys();
         for key in needed {
             let present = fault.keys().any(|has| has == *key);
@@ -176,6 +201,7 @@ impl Scenario {
             ("host", fault.host, 1..=self.hosts),
             ("size", fault.size, POOL_SIZES),
             ("sessions", fault.sessions, 0..=1_000_000),
+            ("rate", fault.rate, 1_000..=1_000_000_000),
         ] {
             value.map_or(Ok(()), |value| count(key, value, range))?;
         }

@@ -3,6 +3,7 @@
 //! These types are the file format, which `docs/simulation.md` describes. Users keep such files, so
 //! a key may be added, with a default that changes nothing, but never renamed or removed.
 
+mod callers;
 mod fault;
 mod file;
 mod limits;
@@ -13,7 +14,8 @@ use millpond_core::{Config, Settings};
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-pub use self::fault::{Direction, Fault, FaultKind};
+pub use self::callers::{Action, Callers};
+pub use self::fault::{Direction, Fault, FaultKind, Hook};
 pub use self::file::named_scenarios;
 use crate::oracle::Rule;
 
@@ -78,10 +80,14 @@ impl Scenario {
             .expect("a scenario is validated before it runs")
     }
 
-    /// One server, or two where there is a standby.
+    /// One server, or two where there is a standby or a cluster.
     pub fn servers(&self) -> usize {
-        let fails_over = self.faults.iter().any(|f| f.kind == FaultKind::Failover);
-        1 + usize::from(self.server.standby || fails_over)
+        1 + usize::from(self.server.standby || self.server.cluster || self.has(FaultKind::Failover))
+    }
+
+    /// Whether it has a fault of this kind.
+    pub fn has(&self, kind: FaultKind) -> bool {
+        self.faults.iter().any(|fault| fault.kind == kind)
     }
 
     /// The `max_size` of each pool over time, as (from when, size).
@@ -112,7 +118,7 @@ impl Scenario {
 pub enum Profile {
     /// The PostgreSQL backend.
     Postgres,
-    /// The MySQL backend, which the simulation runs over a model of its driver.
+    /// The MySQL backend.
     Mysql,
 }
 
@@ -126,6 +132,23 @@ pub struct Server {
     /// Adds a read-only second server to the pool's hosts. A failover implies it.
     #[serde(skip_serializing_if = "is_default")]
     pub standby: bool,
+    /// Adds a second server that takes writes as well.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cluster: bool,
+    /// Which server the `mysql` profile has.
+    #[serde(skip_serializing_if = "is_default")]
+    pub flavour: Flavour,
+}
+
+/// The two servers that speak MySQL's protocol.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, VariantArray)]
+#[serde(rename_all = "lowercase")]
+pub enum Flavour {
+    /// It closes an idle session without a word.
+    #[default]
+    Mariadb,
+    /// Oracle's, which first sends error 4031.
+    Mysql,
 }
 
 /// The `[network]` table.
@@ -155,116 +178,6 @@ impl Network {
         // Packets arrive on a tick.
         let late_ticks = self.jitter.as_millis().div_ceil(self.latency.as_millis());
         2 * self.latency * (1 + late_ticks as u32)
-    }
-}
-
-/// One `[[callers]]` table: tasks that each make the same request again and again.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Callers {
-    /// The request.
-    pub does: Action,
-    /// How many such tasks each host runs.
-    #[serde(default = "one")]
-    pub count: usize,
-    /// The beat on which each starts a request, unless it is still busy. Without it, once.
-    #[serde(default, with = "humantime_serde")]
-    pub every: Option<Duration>,
-    /// The first beat.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
-    pub from: Duration,
-    /// No request starts from here on. Without it, the scenario's duration.
-    #[serde(default, with = "humantime_serde")]
-    pub until: Option<Duration>,
-    /// How long the request's SELECT runs on the server.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
-    pub takes: Duration,
-    /// How long the caller sits on its lease between two statements.
-    #[serde(default, with = "humantime_serde", skip_serializing_if = "is_default")]
-    pub holds: Duration,
-    /// The caller drops the request's future after this long.
-    #[serde(default, with = "humantime_serde")]
-    pub gives_up_after: Option<Duration>,
-    /// The caller drops it when it is woken for the Nth time, before it can see why.
-    pub gives_up_at_wake: Option<usize>,
-}
-
-impl Callers {
-    /// One caller that makes one request at the start.
-    pub fn once(does: Action) -> Self {
-        Self {
-            does,
-            count: 1,
-            every: None,
-            from: Duration::ZERO,
-            until: None,
-            takes: Duration::ZERO,
-            holds: Duration::ZERO,
-            gives_up_after: None,
-            gives_up_at_wake: None,
-        }
-    }
-}
-
-/// What one request does.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Display,
-    Hash,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    VariantArray,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Action {
-    /// A SELECT on the pool.
-    Query,
-    /// A SELECT through `read()`, which may retry it.
-    Read,
-    /// An INSERT on the pool.
-    Write,
-    /// An INSERT, a SELECT and an INSERT through `transaction`.
-    Transaction,
-    /// Two SELECTs on one lease.
-    Lease,
-    /// Sets a session variable on a lease, and leaves it set.
-    SetState,
-    /// BEGIN and an INSERT through the raw driver, and then drops the lease.
-    RawBegin,
-    /// Panics in a transaction, after an INSERT.
-    Panic,
-    /// Takes a lease and keeps it until the callers have stopped.
-    Leak,
-}
-
-impl Action {
-    /// Whether `takes` applies.
-    pub fn selects(self) -> bool {
-        matches!(
-            self,
-            Self::Query | Self::Read | Self::Transaction | Self::Lease
-        )
-    }
-
-    /// Whether `holds` applies.
-    pub fn holds(self) -> bool {
-        matches!(self, Self::Lease | Self::SetState | Self::RawBegin)
-    }
-
-    /// How many rows a success stores.
-    pub fn rows(self) -> usize {
-        match self {
-            Self::Write => 1,
-            Self::Transaction => 2,
-            _ => 0,
-        }
     }
 }
 

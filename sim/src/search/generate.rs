@@ -10,8 +10,8 @@ use strum::VariantArray;
 
 use crate::oracle::Rule;
 use crate::scenario::{
-    Action, Callers, Direction, Expect, FORMAT, Fault, FaultKind, Network, Profile, Scenario,
-    Server,
+    Action, Callers, Direction, Expect, FORMAT, Fault, FaultKind, Flavour, Hook, Network, Profile,
+    Scenario, Server,
 };
 
 /// The scenario of a seed: random settings, callers and faults, in one profile.
@@ -26,9 +26,10 @@ pub fn generate(seed: u32) -> Scenario {
     };
     let hosts = dice.pick(&[1, 1, 1, 1, 2, 3]);
     let pool = dice.settings();
+    let profile = dice.pick(Profile::VARIANTS);
 
     let mut callers: Vec<_> = (0..dice.0.random_range(1..=4))
-        .map(|_| dice.callers(busy))
+        .map(|_| dice.callers(busy, profile))
         .collect();
     // Somebody has to be there after the last fault to see the recovery.
     callers.push(Callers {
@@ -39,7 +40,8 @@ pub fn generate(seed: u32) -> Scenario {
     });
 
     // A few kinds for each seed, so that rare pairs meet again and again.
-    let kinds: Vec<_> = (0..3).map(|_| dice.pick(FaultKind::VARIANTS)).collect();
+    let possible = of_profile(FaultKind::VARIANTS, profile, FaultKind::profile);
+    let kinds: Vec<_> = (0..3).map(|_| dice.pick(&possible)).collect();
     let mut faults: Vec<_> = (0..dice.pick(&[0, 1, 1, 2, 2, 3, 4, 6]))
         .map(|_| {
             let kind = dice.pick(&kinds);
@@ -48,18 +50,28 @@ pub fn generate(seed: u32) -> Scenario {
         .collect();
     faults.sort_by_key(|fault| fault.at);
 
-    let standby = dice.chance(0.15);
+    callers.extend(faults.iter().filter_map(|fault| dice.witness(fault)));
+
+    let has = |kind| faults.iter().any(|fault| fault.kind == kind);
+    let cluster = has(FaultKind::NotReady) && !has(FaultKind::Failover) && dice.chance(0.5);
+    let standby = !cluster && dice.chance(0.15);
+    let flavour = match profile == Profile::Mysql && !has(FaultKind::NotReady) {
+        true => dice.pick(Flavour::VARIANTS),
+        false => Flavour::default(),
+    };
 
     Scenario {
         format: FORMAT,
         about: format!("Seed {seed}."),
-        profile: Some(dice.pick(Profile::VARIANTS)),
+        profile: Some(profile),
         duration: busy + quiet,
         seed,
         hosts,
         server: Server {
             wait_timeout: dice.maybe_time(0.3, &[2_000, 3_000, 6_000]),
             standby,
+            cluster,
+            flavour,
         },
         network: Network {
             latency,
@@ -75,27 +87,20 @@ pub fn generate(seed: u32) -> Scenario {
     }
 }
 
-/// The rules that cannot hold under these settings.
+/// The rules whose promises these settings turn off.
 fn given_up_by(pool: &Settings) -> Vec<Rule> {
-    let mut rules = Vec::new();
-    let unchecked = matches!(
+    let is_unchecked = matches!(
         pool.validation,
         Some(Validation::Never | Validation::Every(_))
     );
-    // Too short to get past one dial that hangs.
-    let impatient = pool
-        .acquire_timeout
-        .is_some_and(|t| t < Duration::from_secs(12));
-    if unchecked || impatient {
-        rules.push(Rule::FirstRequest);
-    }
-    if impatient {
-        rules.push(Rule::SecondRequest);
-    }
-    if pool.keepalive == Some(Limit::Off) {
-        rules.push(Rule::IdleLimit);
-    }
-    rules
+    let first_request = is_unchecked.then_some(Rule::FirstRequest);
+    let idle_limit = (pool.keepalive == Some(Limit::Off)).then_some(Rule::IdleLimit);
+    first_request.into_iter().chain(idle_limit).collect()
+}
+
+fn of_profile<T: Copy>(all: &[T], profile: Profile, only: fn(T) -> Option<Profile>) -> Vec<T> {
+    let fits = |&thing: &T| only(thing).is_none_or(|only| only == profile);
+    all.iter().copied().filter(fits).collect()
 }
 
 struct Dice(ChaCha8Rng);
@@ -130,8 +135,8 @@ impl Dice {
         pool
     }
 
-    fn callers(&mut self, end: Duration) -> Callers {
-        let does = self.pick(Action::VARIANTS);
+    fn callers(&mut self, end: Duration, profile: Profile) -> Callers {
+        let does = self.pick(&of_profile(Action::VARIANTS, profile, Action::profile));
         let mut callers = Callers::once(does);
         callers.from = self.time(0, 2_000);
         if does == Action::Leak {
@@ -149,10 +154,35 @@ impl Dice {
         if does.holds() {
             callers.holds = self.pick_time(&[0, 20, 100, 600]);
         }
+        if does.is_sized() && callers.count <= 2 {
+            callers.bytes = self.pick(&[0, 0, 0, 0, 3_000, 40_000]);
+        }
         let longest = self.pick(&[60, 200, 1_500]);
         callers.gives_up_after = self.chance(0.3).then(|| self.time(1, longest));
         callers.gives_up_at_wake = self.maybe(0.15, &[1, 1, 2, 3, 4, 5]);
         callers
+    }
+
+    /// A caller that is sure to meet a fault which most would pass unharmed.
+    fn witness(&mut self, fault: &Fault) -> Option<Callers> {
+        use Action::{KeepDead, Lease, Query, Read, Transaction, Write};
+        let (actions, takes, bytes): (&[_], _, _) = match fault.kind {
+            FaultKind::NarrowLink => (&[Write, Write, Transaction, Read], 0, 600_000),
+            FaultKind::HiddenSessions | FaultKind::Balancer => {
+                (&[Query, Lease, Transaction], 3_000, 0)
+            }
+            FaultKind::DropConnections | FaultKind::KillSessions | FaultKind::Crash => {
+                (&[KeepDead], 0, 0)
+            }
+            _ => return None,
+        };
+        let mut callers = Callers::once(self.pick(actions));
+        (callers.from, callers.takes, callers.bytes) =
+            (fault.at, Duration::from_millis(takes), bytes);
+        if callers.does.holds() {
+            callers.holds = self.pick_time(&[0, 600, 3_000]);
+        }
+        self.chance(0.7).then_some(callers)
     }
 
     fn fault(&mut self, kind: FaultKind, end: Duration, hosts: usize) -> Fault {
@@ -163,7 +193,14 @@ impl Dice {
         for &key in needed.iter().chain(wanted) {
             match key {
                 "lasts" => {
-                    let longest = self.pick(&[100, 1_500, 8_000]);
+                    // Some do harm only once the pool has waited a while.
+                    let longest = match kind {
+                        FaultKind::NarrowLink
+                        | FaultKind::HiddenSessions
+                        | FaultKind::Balancer
+                        | FaultKind::PoolerPause => 12_000,
+                        _ => self.pick(&[100, 1_500, 8_000]),
+                    };
                     fault.lasts = Some(self.time(1, longest).min(end - at));
                 }
                 "delay" => fault.delay = Some(self.pick_time(&[50, 300, 700, 1_500])),
@@ -173,6 +210,8 @@ impl Dice {
                 "host" => fault.host = Some(self.0.random_range(1..=hosts)),
                 "sessions" => fault.sessions = Some(self.0.random_range(0..=4)),
                 "size" => fault.size = Some(self.0.random_range(1..=8)),
+                "rate" => fault.rate = Some(self.pick(&[100_000, 250_000])),
+                "hook" => fault.hook = Some(self.pick(Hook::VARIANTS)),
                 _ => unreachable!("the generator does not know the key `{key}`"),
             }
         }

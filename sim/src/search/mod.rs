@@ -14,7 +14,7 @@ use strum::VariantArray;
 pub use self::generate::generate;
 pub use self::shrink::shrink;
 use crate::Run;
-use crate::oracle::Violation;
+use crate::oracle::{Exemption, Violation};
 use crate::records::{Cause, Errand, Outcome, Records, Refusal};
 use crate::scenario::{Action, FaultKind, Scenario};
 
@@ -65,6 +65,8 @@ impl Findings {
             &[1, 2],
             recoveries.map(|r| r.requests),
         );
+        let excuses = run.verdict.recoveries.iter().flat_map(|r| &r.excused_by);
+        findings.count("recoveries excused", Exemption::VARIANTS, excuses.copied());
         findings
     }
 

@@ -38,6 +38,7 @@ fn simpler(scenario: &Scenario) -> Vec<Scenario> {
     offer(&|s| end_at(s, s.duration.saturating_sub(Duration::from_secs(1))));
     offer(&|s| s.server = Server::default());
     offer(&|s| s.server.standby = false);
+    offer(&|s| s.server.cluster = false);
     offer(&|s| s.network = Network::default());
     offer(&|s| s.network.jitter = Duration::ZERO);
 
@@ -68,6 +69,7 @@ const SIMPLER_CALLERS: &[fn(&mut Callers)] = &[
     |callers| callers.gives_up_after = None,
     |callers| callers.gives_up_at_wake = None,
     |callers| callers.takes = Duration::ZERO,
+    |callers| callers.bytes = 0,
     |callers| callers.holds = Duration::ZERO,
     |callers| callers.from = Duration::ZERO,
     |callers| callers.until = None,

@@ -3,36 +3,70 @@
 use std::time::Duration;
 
 use millpond_core::{Error, ErrorKind, Stats};
-use serde::{Deserialize, Serialize};
 
 use crate::records::{Outcome, RequestId};
 
+/// How long a server lets a statement wait for a lock.
+pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// A caller's statement. Each names its request, so that the server's records can.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Query {
     /// Runs for a while, and returns a [`Row`].
-    Select { request: RequestId, takes: Duration },
+    Select {
+        request: RequestId,
+        takes: Duration,
+        bytes: usize,
+    },
     /// Stores a row.
-    Insert { request: RequestId },
+    Insert { request: RequestId, bytes: usize },
     /// Sets a session variable.
     SetTenant { request: RequestId },
+    /// Updates one of two rows, and so locks it.
+    Lock { request: RequestId, row: usize },
+    /// Runs a procedure, which then goes on for a while.
+    Call {
+        request: RequestId,
+        procedure: Procedure,
+        takes: Duration,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Procedure {
+    /// Begins a transaction, and inserts a row.
+    Begins,
+    /// Commits, and begins another transaction.
+    Commits,
 }
 
 impl Query {
     pub(crate) fn request(self) -> RequestId {
-        let (Self::Select { request, .. } | Self::Insert { request } | Self::SetTenant { request }) =
-            self;
+        let (Self::Select { request, .. }
+        | Self::Insert { request, .. }
+        | Self::SetTenant { request }
+        | Self::Lock { request, .. }
+        | Self::Call { request, .. }) = self;
         request
+    }
+
+    /// How many rows the server says that it has changed.
+    pub(crate) fn affected(self) -> u64 {
+        matches!(self, Self::Insert { .. } | Self::Lock { .. }).into()
     }
 }
 
 /// What a SELECT returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Row {
     /// The request that the statement named.
     pub(crate) request: RequestId,
     /// The session's variable.
     pub(crate) tenant: Option<RequestId>,
+    /// The length of its padding.
+    pub(crate) bytes: usize,
+    /// How many columns it has from the table that migrations widen.
+    pub(crate) shape: usize,
 }
 
 /// An error, reduced to what the oracle needs.
@@ -43,7 +77,8 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
-    pub(crate) fn new<E>(error: &Error<E>, is_read_only: bool) -> Self {
+    /// `by_code` is what the server's error code means, if the oracle knows that code.
+    pub(crate) fn new<E>(error: &Error<E>, by_code: Option<Outcome>) -> Self {
         let outcome = match error.kind() {
             ErrorKind::Busy => Outcome::Busy,
             ErrorKind::Unavailable => Outcome::Unavailable,
@@ -51,19 +86,11 @@ impl Failure {
             ErrorKind::Disconnected => Outcome::Disconnected,
             ErrorKind::OutcomeUnknown => Outcome::OutcomeUnknown,
             ErrorKind::CallTimeout => Outcome::CallTimeout,
-            _ if is_read_only => Outcome::ReadOnly,
-            _ => Outcome::OtherError,
+            ErrorKind::Hook | ErrorKind::Panic => Outcome::Hook,
+            _ => by_code.unwrap_or(Outcome::OtherError),
         };
         let message = error.to_string();
         Self { outcome, message }
-    }
-
-    /// The pool does not word the errors of raw calls, and only a broken connection gives one here.
-    pub(crate) fn of_raw_call(mut self) -> Self {
-        if self.outcome == Outcome::OtherError {
-            self.outcome = Outcome::Disconnected;
-        }
-        self
     }
 }
 
@@ -80,6 +107,8 @@ pub(crate) trait Database: Clone + 'static {
     async fn read(&self, query: Query) -> Answer;
     /// Runs `queries` and then `before_commit` in one `transaction`. The answer is the last row.
     async fn transact(&self, queries: &[Query], before_commit: fn()) -> Answer;
+    /// Runs `query` under a transaction's guard, awaits `then`, and drops the guard.
+    async fn abandon(&self, query: Query, then: impl Future) -> Answer;
     async fn acquire(&self) -> Result<Self::Lease, Failure>;
     /// A managed call on a lease.
     async fn call_on(lease: &mut Self::Lease, query: Query) -> Answer;

@@ -3,6 +3,7 @@
 
 mod caller;
 mod database;
+mod hooks;
 pub(crate) mod mysql;
 pub(crate) mod postgres;
 
@@ -17,12 +18,17 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use self::caller::{Caller, failure, probe};
-pub(crate) use self::database::{Answer, Database, Failure, Query, Row, forward_pool_methods};
+pub(crate) use self::database::{
+    Answer, Database, Failure, LOCK_TIMEOUT, Procedure, Query, Row, forward_pool_methods,
+};
 use crate::records::{Audit, Clock, Outcome, Request, RequestId, SharedRecords, Time};
 use crate::scenario::{Action, Callers, FaultKind, Profile, Scenario};
 
 /// The deadline that `close` is given.
 pub(crate) const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
+
+/// The longest pause before a transaction runs again, and the round trips of that run.
+const RERUN_PAUSE: Duration = Duration::from_secs(1);
 
 /// How long anything may overrun its own deadline before the run stops waiting for it.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,6 +38,20 @@ pub(crate) fn trust_window(profile: Profile) -> Duration {
     match profile {
         Profile::Postgres => Duration::from_millis(500),
         Profile::Mysql => Duration::from_millis(25),
+    }
+}
+
+/// The longest that the server may work on one request, or the pool wait for a large one to arrive.
+pub(crate) fn longest_work(
+    config: &Config,
+    does: Action,
+    takes: Duration,
+    bytes: usize,
+) -> Duration {
+    let upload = Duration::from_millis((bytes.min(30_000) + bytes / 64) as u64);
+    match does.locks() {
+        true => (config.transaction_retries as u32 + 1) * (2 * LOCK_TIMEOUT + takes + RERUN_PAUSE),
+        false => 2 * takes + upload,
     }
 }
 
@@ -134,7 +154,7 @@ async fn hold_every_connection<D: Database>(database: &D, host: &Host) -> (usize
                 Err(failure) => return Err(failure),
             }
         };
-        let probed = timeout(PATIENCE, probe::<D>(&mut lease, request)).await;
+        let probed = timeout(PATIENCE, probe::<D>(host, &mut lease, request)).await;
         probed.unwrap_or_else(|_| Err(failure(Outcome::Hung, "a statement never ended")))?;
         Ok(lease)
     };
@@ -182,9 +202,12 @@ impl Host {
             action: plan.does,
             audit,
             takes: plan.takes,
+            bytes: plan.bytes,
             holds: plan.holds,
             began: self.clock.now(),
             leased: None,
+            overdue: None,
+            released: None,
             ended: Time::ZERO,
             outcome: Outcome::Hung,
             error: String::new(),
@@ -210,7 +233,11 @@ impl Host {
     }
 
     fn longest_drain(&self) -> Duration {
-        let work = self.scenario.callers.iter().map(|c| 2 * c.takes + c.holds);
+        let work = self
+            .scenario
+            .callers
+            .iter()
+            .map(|c| longest_work(&self.config, c.does, c.takes, c.bytes) + 2 * c.holds);
         2 * self.config.acquire_timeout + work.max().unwrap_or_default() + PATIENCE
     }
 }

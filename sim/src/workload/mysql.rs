@@ -1,32 +1,92 @@
-//! The callers' requests on the real MySQL backend.
+//! The callers' requests on the MySQL backend.
 
-use millpond_core::sql::Fault;
 use millpond_mysql::mysql_async::prelude::Queryable;
 use millpond_mysql::mysql_async::{self, Conn, Params};
-use millpond_mysql::{Error, Lease, Pool};
+use millpond_mysql::{Builder, Error, Lease, Pool};
 
-use crate::records::RequestId;
-use crate::workload::mysql::sql;
-use crate::workload::{Answer, Database, Failure, Query, Row, forward_pool_methods};
+use super::hooks::build_pool;
+use super::{Answer, Database, Failure, Host, Procedure, Query, Row, forward_pool_methods};
+use crate::records::{Outcome, RequestId};
 
-fn parameters(query: Query) -> Params {
+/// What a real server needs for the statements below.
+#[cfg(feature = "real")]
+pub(crate) const SCHEMA: &[&str] = &[
+    "CREATE TABLE sim_rows (request bigint NOT NULL, padding longtext)",
+    "CREATE TABLE sim_locks (id bigint PRIMARY KEY, request bigint)",
+    "INSERT INTO sim_locks (id) VALUES (0), (1)",
+    "CREATE TABLE sim_shape (first bigint)",
+    "INSERT INTO sim_shape VALUES (NULL)",
+    "CREATE PROCEDURE sim_begins(id bigint, takes double) \
+     BEGIN START TRANSACTION; INSERT INTO sim_rows (request) VALUES (id); DO SLEEP(takes); END",
+    "CREATE PROCEDURE sim_commits(id bigint, takes double) \
+     BEGIN COMMIT; START TRANSACTION; DO SLEEP(takes); END",
+];
+
+pub(crate) const SELECT: &str =
+    "SELECT ?, @tenant, SLEEP(?), REPEAT('x', ?), sim_shape.* FROM sim_shape";
+pub(crate) const INSERT: &str = "INSERT INTO sim_rows (request, padding) VALUES (?, ?)";
+pub(crate) const SET_TENANT: &str = "SET @tenant = ?";
+pub(crate) const LOCK: &str = "UPDATE sim_locks SET request = ? WHERE id = ?";
+pub(crate) const CALL_BEGINS: &str = "CALL sim_begins(?, ?)";
+pub(crate) const CALL_COMMITS: &str = "CALL sim_commits(?, ?)";
+
+pub(crate) fn pool(builder: Builder, host: &Host) -> Result<Pool, Error> {
+    build_pool!(builder, host)
+}
+
+fn statement(query: Query) -> (&'static str, Params) {
     match query {
-        Query::Select { request, takes } => (request, takes.as_secs_f64()).into(),
-        Query::Insert { request } | Query::SetTenant { request } => (request,).into(),
+        Query::Select {
+            request,
+            takes,
+            bytes,
+        } => (SELECT, (request, takes.as_secs_f64(), bytes).into()),
+        Query::Insert { request, bytes } => (INSERT, (request, "x".repeat(bytes)).into()),
+        Query::SetTenant { request } => (SET_TENANT, (request,).into()),
+        Query::Lock { request, row } => (LOCK, (request, row).into()),
+        Query::Call {
+            request,
+            procedure,
+            takes,
+        } => {
+            let sql = match procedure {
+                Procedure::Begins => CALL_BEGINS,
+                Procedure::Commits => CALL_COMMITS,
+            };
+            (sql, (request, takes.as_secs_f64()).into())
+        }
     }
 }
 
-fn row(columns: Option<(RequestId, Option<RequestId>, i64)>) -> Option<Row> {
-    columns.map(|(request, tenant, _slept)| Row { request, tenant })
+/// Runs a [`Query`] on anything that has an `exec_first` method.
+macro_rules! run {
+    ($target:expr, $query:expr) => {{
+        let (sql, arguments) = statement($query);
+        $target.exec_first(sql, arguments).await.map(row)
+    }};
+}
+
+fn row(row: Option<mysql_async::Row>) -> Option<Row> {
+    let row = row?;
+    Some(Row {
+        request: row.get(0)?,
+        tenant: row.get(1)?,
+        bytes: row.get::<Vec<u8>, _>(3)?.len(),
+        shape: row.len() - 4,
+    })
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let is_read_only = matches!(
-            error.driver(),
-            Some(mysql_async::Error::Server(e)) if Fault::of_mysql(e.code) == Fault::ReadOnly
-        );
-        Self::new(&error, is_read_only)
+        let by_code = match error.driver() {
+            Some(mysql_async::Error::Server(reply)) => match reply.code {
+                1290 => Some(Outcome::ReadOnly),
+                1205 | 1213 => Some(Outcome::Conflict),
+                _ => None,
+            },
+            _ => None,
+        };
+        Self::new(&error, by_code)
     }
 }
 
@@ -34,28 +94,30 @@ impl Database for Pool {
     type Lease = Lease;
 
     async fn call(&self, query: Query) -> Answer {
-        Ok(row(self.exec_first(sql(query), parameters(query)).await?))
+        Ok(run!(self, query)?)
     }
 
     async fn read(&self, query: Query) -> Answer {
-        Ok(row(Pool::read(self)
-            .exec_first(sql(query), parameters(query))
-            .await?))
+        Ok(run!(Pool::read(self), query)?)
     }
 
     async fn transact(&self, queries: &[Query], before_commit: fn()) -> Answer {
         let done = self.transaction(async move |transaction| {
-            let mut columns = None;
+            let mut row = None;
             for &query in queries {
-                columns = transaction
-                    .exec_first(sql(query), parameters(query))
-                    .await?
-                    .or(columns);
+                row = run!(transaction, query)?.or(row);
             }
             before_commit();
-            Ok(columns)
+            Ok(row)
         });
-        Ok(row(done.await?))
+        Ok(done.await?)
+    }
+
+    async fn abandon(&self, query: Query, then: impl Future) -> Answer {
+        let mut transaction = self.begin().await?;
+        let row = run!(transaction, query)?;
+        then.await;
+        Ok(row)
     }
 
     async fn acquire(&self) -> Result<Lease, Failure> {
@@ -63,18 +125,16 @@ impl Database for Pool {
     }
 
     async fn call_on(lease: &mut Lease, query: Query) -> Answer {
-        Ok(row(lease.exec_first(sql(query), parameters(query)).await?))
+        Ok(run!(lease, query)?)
     }
 
     async fn begin_raw(lease: &mut Lease, request: RequestId) -> Result<(), Failure> {
-        let (connection, insert): (&mut Conn, _) = (lease, Query::Insert { request });
+        let connection: &mut Conn = lease;
         let begun = async {
             connection.query_drop("BEGIN").await?;
-            connection.exec_drop(sql(insert), parameters(insert)).await
+            run!(connection, Query::Insert { request, bytes: 0 })
         };
-        begun
-            .await
-            .map_err(|error| Failure::from(Error::from(error)).of_raw_call())
+        Ok(begun.await.map(drop).map_err(Error::from)?)
     }
 
     forward_pool_methods!(Pool);

@@ -59,7 +59,11 @@ enum Change {
 impl<'a> Run<'a> {
     fn new(scenario: &'a Rc<Scenario>, profile: Profile, world: &'a World) -> Self {
         let network = &scenario.network;
-        let mut sim = turmoil::Builder::new()
+        let mut builder = turmoil::Builder::new();
+        if profile == Profile::Mysql {
+            builder.enable_tokio_io();
+        }
+        let mut sim = builder
             .rng_seed(scenario.seed.into())
             .epoch(UNIX_EPOCH)
             // The workload bounds its own waits.
@@ -93,6 +97,7 @@ impl<'a> Run<'a> {
     fn finish(&mut self) {
         loop {
             let step = self.change_faults();
+            self.world.tick();
             let finished = self.sim.step().expect("a simulated host failed");
             self.now += step;
             if finished {
@@ -165,7 +170,7 @@ async fn serve(world: World, profile: Profile, server: usize) -> turmoil::Result
             let world = world.clone();
             spawn_local(async move {
                 if let Ok(wire) = ServerEnd::new(stream, world.clone()).await {
-                    let session = Session::new(wire, world, clock, server);
+                    let session = Session::new(wire, world, clock, (server, profile));
                     match profile {
                         Profile::Postgres => postgres::serve(session).await,
                         Profile::Mysql => mysql::serve(session).await,

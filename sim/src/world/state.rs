@@ -10,12 +10,14 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::records::{Cause, Connection, ConnectionId, Death, SharedRecords, Time};
-use crate::scenario::{Direction, Fault, FaultKind, Scenario};
+use crate::scenario::{self, Direction, Fault, FaultKind, Scenario};
 
 /// What a server calls a session. Numbers start over when it restarts, as real ones do.
 pub(super) type SessionId = u32;
 
 const FIRST_SESSION: SessionId = 100;
+/// What a server's clock shows when a run begins.
+pub(super) const FIRST_SECOND: u64 = 86_400;
 
 /// A handle that every simulated host shares. Faults change only between ticks.
 #[derive(Clone)]
@@ -25,7 +27,12 @@ pub(super) struct World {
 }
 
 pub(super) struct State {
-    pub(super) wait_timeout: Option<Duration>,
+    pub(super) settings: scenario::Server,
+    /// Whether the servers are nodes of Galera, and whether a pooler stands before them.
+    pub(super) is_galera: bool,
+    pub(super) has_pooler: bool,
+    /// How many columns the table has that migrations widen.
+    pub(super) shape: usize,
     /// The index of the writable server.
     pub(super) primary: usize,
     /// Indexed by [`ConnectionId`].
@@ -33,6 +40,7 @@ pub(super) struct State {
     pub(super) servers: Vec<Server>,
     /// The length of each freeze so far. Hosts move their clocks on when it grows.
     pub(super) freezes: Vec<Duration>,
+    tick: Duration,
     passwords_changed: usize,
     /// By their index in the scenario, with the server that each hit.
     in_force: BTreeMap<usize, (Fault, usize)>,
@@ -43,6 +51,8 @@ pub(super) struct Server {
     pub(super) sessions: BTreeMap<SessionId, ConnectionId>,
     /// When it started, on a clock that ticks once for each dial.
     pub(super) started: ConnectionId,
+    /// The same in seconds, by its own clock.
+    pub(super) second: u64,
     next_session: SessionId,
 }
 
@@ -59,8 +69,23 @@ pub(super) struct Flow {
     pub(super) cancelled: bool,
     /// When its session last finished a statement, on the server's clock.
     pub(super) idle_since: Time,
+    /// The rows that its transaction has locked, and the one that it waits for.
+    pub(super) locks: Vec<usize>,
+    pub(super) wants: Option<usize>,
+    /// The bytes that have passed a narrow link in this tick, to the server and from it.
+    carried: [usize; 2],
     pub(super) host_task: Option<Waker>,
     pub(super) server_task: Option<Waker>,
+}
+
+impl Flow {
+    pub(super) fn new(host: usize, server: usize) -> Self {
+        Self {
+            host,
+            server,
+            ..Self::default()
+        }
+    }
 }
 
 /// What has become of a flow on the network.
@@ -77,17 +102,17 @@ pub(super) enum Fate {
 }
 
 impl Server {
-    fn booted(started: ConnectionId) -> Self {
+    fn booted(started: ConnectionId, second: u64) -> Self {
         Self {
             started,
+            second,
             sessions: BTreeMap::new(),
             next_session: FIRST_SESSION,
         }
     }
 
-    pub(super) fn admit(&mut self, connection: ConnectionId) -> SessionId {
+    pub(super) fn number_session(&mut self) -> SessionId {
         self.next_session += 1;
-        self.sessions.insert(self.next_session, connection);
         self.next_session
     }
 }
@@ -95,10 +120,16 @@ impl Server {
 impl World {
     pub(super) fn new(scenario: &Scenario) -> Self {
         let state = State {
-            wait_timeout: scenario.server.wait_timeout,
+            settings: scenario.server.clone(),
+            is_galera: scenario.has(FaultKind::NotReady),
+            has_pooler: scenario.has(FaultKind::PoolerPause),
+            shape: 1,
+            tick: scenario.network.latency,
             primary: 0,
             flows: Vec::new(),
-            servers: (0..scenario.servers()).map(|_| Server::booted(0)).collect(),
+            servers: (0..scenario.servers())
+                .map(|_| Server::booted(0, 0))
+                .collect(),
             freezes: Vec::new(),
             passwords_changed: 0,
             in_force: BTreeMap::new(),
@@ -171,6 +202,7 @@ impl World {
             }
             FaultKind::Failover => state.primary = 1 - server,
             FaultKind::PasswordChange => state.passwords_changed += 1,
+            FaultKind::Migration => state.shape += 1,
             _ => {}
         }
         state.wake_all();
@@ -182,6 +214,21 @@ impl World {
         state.wake_all();
     }
 
+    /// Lets the next tick's bytes through any narrow link.
+    pub(super) fn tick(&self) {
+        let mut state = self.state();
+        for id in 0..state.flows.len() * usize::from(state.is_anywhere(FaultKind::NarrowLink)) {
+            let is_full =
+                [Direction::Requests, Direction::Replies].map(|way| state.room(id, way) == Some(0));
+            let flow = &mut state.flows[id];
+            flow.carried = [0; 2];
+            let tasks = [&mut flow.server_task, &mut flow.host_task];
+            for (task, is_full) in tasks.into_iter().zip(is_full) {
+                task.take_if(|_| is_full).into_iter().for_each(Waker::wake);
+            }
+        }
+    }
+
     pub(super) fn freeze(&self, length: Duration) {
         let mut state = self.state();
         state.freezes.push(length);
@@ -190,7 +237,9 @@ impl World {
 
     fn stop_server(&self, state: &mut State, cause: Cause, now: Time) {
         let server = state.primary;
-        state.servers[server] = Server::booted(state.flows.len());
+        // No real server starts twice in one second.
+        let second = (FIRST_SECOND + now.as_secs()).max(state.servers[server].second + 1);
+        state.servers[server] = Server::booted(state.flows.len(), second);
         for (id, flow) in state.flows.iter_mut().enumerate() {
             if flow.server == server && flow.doom.is_none() {
                 flow.doom = Some(cause);
@@ -228,6 +277,27 @@ impl State {
             Fate::ResetDue => self.answers(host, server),
             Fate::Dropped | Fate::Forgotten => false,
         }
+    }
+
+    /// How many more bytes may pass in this tick, if the link is narrow.
+    pub(super) fn room(&self, id: ConnectionId, direction: Direction) -> Option<usize> {
+        let flow = &self.flows[id];
+        let faults = self
+            .in_force
+            .values()
+            .filter(|(fault, _)| fault.hits(flow.host));
+        let rate = faults.filter_map(|(fault, _)| fault.rate).min()?;
+        let each_tick = rate * self.tick.as_millis() as usize / 1000;
+        Some(each_tick.saturating_sub(flow.carried[direction as usize]))
+    }
+
+    pub(super) fn carry(&mut self, id: ConnectionId, direction: Direction, bytes: usize) {
+        self.flows[id].carried[direction as usize] += bytes;
+    }
+
+    /// Whether a fault is in force that lies before the servers, and so hits both.
+    pub(super) fn is_anywhere(&self, kind: FaultKind) -> bool {
+        self.in_force.values().any(|(fault, _)| fault.kind == kind)
     }
 
     /// The faults of one kind that are in force on a server.

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use turmoil::net::{TcpListener, TcpStream};
 
 use super::server_name;
-use super::state::{Fate, Flow, World};
+use super::state::{Fate, Flow, State, World};
 use crate::records::{Clock, Connection, ConnectionId, Refusal};
 use crate::scenario::Direction;
 
@@ -37,6 +37,8 @@ pub(super) struct Interface {
 pub(super) struct HostEnd {
     stream: TcpStream,
     socket: Socket,
+    /// Whether it is the application that reads, and not its kernel.
+    is_watched: bool,
 }
 
 /// Records when the host lets go of a socket, connected or not.
@@ -74,7 +76,7 @@ impl Interface {
             retry *= 2;
         }
         // Until now nothing had left the host, so no fault can have touched it.
-        self.world.state().flows[socket.id] = self.flow(server);
+        self.world.state().flows[socket.id] = Flow::new(self.host, server);
         self.world.note(socket.id, |record| record.death = None);
 
         let Ok(mut stream) = TcpStream::connect((address, PORT)).await else {
@@ -85,12 +87,16 @@ impl Interface {
         };
         // Tells the other end which flow this is. It is no part of the simulated traffic.
         stream.write_u64(socket.id as u64).await?;
-        Ok(HostEnd { stream, socket })
+        Ok(HostEnd {
+            stream,
+            socket,
+            is_watched: true,
+        })
     }
 
     fn open_socket(&self, server: usize) -> Socket {
         let mut state = self.world.state();
-        state.flows.push(self.flow(server));
+        state.flows.push(Flow::new(self.host, server));
         self.world.records.lock().connections.push(Connection {
             host: self.host,
             server,
@@ -100,14 +106,6 @@ impl Interface {
         Socket {
             interface: self.clone(),
             id: state.flows.len() - 1,
-        }
-    }
-
-    fn flow(&self, server: usize) -> Flow {
-        Flow {
-            host: self.host,
-            server,
-            ..Flow::default()
         }
     }
 }
@@ -120,18 +118,25 @@ impl Drop for Socket {
 }
 
 impl HostEnd {
+    /// For an end that is read whether or not the application looks at its socket.
+    pub(super) fn behind_kernel(mut self) -> Self {
+        self.is_watched = false;
+        self
+    }
+
     fn poll_arrival(
         &mut self,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let mut state = self.socket.interface.world.state();
-        let can_read = state.host_can_read(self.socket.id);
-        let flow = &mut state.flows[self.socket.id];
+        let (id, way) = (self.socket.id, Direction::Replies);
+        let can_read = state.host_can_read(id) && state.room(id, way) != Some(0);
+        let flow = &mut state.flows[id];
         flow.host_task = (!can_read).then(|| cx.waker().clone());
         match flow.fate {
             _ if !can_read => Poll::Pending,
-            Fate::Sound => Pin::new(&mut self.stream).poll_read(cx, buf),
+            Fate::Sound => receive(&mut self.stream, &mut state, (id, way), cx, buf),
             _ => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
         }
     }
@@ -149,7 +154,7 @@ impl AsyncRead for HostEnd {
         world.note(self.socket.id, |record| {
             if buf.filled().len() > before {
                 record.replies.push(clock.now());
-            } else {
+            } else if self.is_watched {
                 record.noticed.get_or_insert(clock.now());
             }
         });
@@ -163,7 +168,7 @@ impl AsyncWrite for HostEnd {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, socket } = &mut *self;
+        let Self { stream, socket, .. } = &mut *self;
         let flow = &mut socket.interface.world.state().flows[socket.id];
         if flow.fate == Fate::Forgotten {
             flow.fate = Fate::ResetDue;
@@ -180,6 +185,25 @@ impl AsyncWrite for HostEnd {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx).map(|_| Ok(()))
     }
+}
+
+/// Reads as much as the link has room for.
+fn receive(
+    stream: &mut TcpStream,
+    state: &mut State,
+    (id, way): (ConnectionId, Direction),
+    cx: &mut Context<'_>,
+    buf: &mut ReadBuf<'_>,
+) -> Poll<io::Result<()>> {
+    let Some(room) = state.room(id, way) else {
+        return Pin::new(stream).poll_read(cx, buf);
+    };
+    let mut part = ReadBuf::new(buf.initialize_unfilled_to(room.min(buf.remaining())));
+    ready!(Pin::new(stream).poll_read(cx, &mut part))?;
+    let bytes = part.filled().len();
+    state.carry(id, way, bytes);
+    buf.advance(bytes);
+    Poll::Ready(Ok(()))
 }
 
 /// A write only reaches the kernel, so it succeeds. An error here could tell of a reset that a
@@ -226,8 +250,9 @@ impl AsyncRead for ServerEnd {
         let flow = &mut state.flows[*id];
         flow.server_task = Some(cx.waker().clone());
         let (fate, host) = (flow.fate, flow.host);
-        if fate == Fate::Sound && state.passes(host, Direction::Requests) {
-            Pin::new(stream).poll_read(cx, buf)
+        let way = Direction::Requests;
+        if fate == Fate::Sound && state.passes(host, way) && state.room(*id, way) != Some(0) {
+            receive(stream, &mut state, (*id, way), cx, buf)
         } else {
             Poll::Pending
         }

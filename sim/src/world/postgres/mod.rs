@@ -11,12 +11,13 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use millpond_postgres::tokio_postgres::Config;
 use millpond_postgres::tokio_postgres::config::SslMode;
-use millpond_postgres::{Pool, Stream, Transport};
+use millpond_postgres::{Pool, Stream, Target, Transport};
 
 pub(super) use self::server::serve;
 use super::server_name;
 use super::wire::Interface;
-use crate::workload::Host;
+use crate::scenario::FaultKind;
+use crate::workload::{self, Host};
 
 pub(super) fn pool(host: &Host, interface: Interface) -> Pool {
     // Unlike a URL, this takes nothing from the environment.
@@ -25,12 +26,15 @@ pub(super) fn pool(host: &Host, interface: Interface) -> Pool {
     for server in 0..host.scenario.servers() {
         config.host(server_name(server));
     }
-    Pool::builder(config)
+    let mut target = Target::from(config);
+    if host.scenario.has(FaultKind::PoolerPause) {
+        // It keeps one session for each client.
+        target = target.option("pgbouncer", "false");
+    }
+    let builder = Pool::builder(target)
         .credentials(interface.credentials())
-        .transport(interface)
-        .settings(host.settings())
-        .lazy()
-        .expect("the settings are validated")
+        .transport(interface);
+    workload::postgres::pool(builder, host).expect("the settings are validated")
 }
 
 impl Transport for Interface {

@@ -23,6 +23,9 @@ use super::sql::{Operation, Plan, Value};
 use crate::records::{Cause, Refusal};
 use crate::world::session::{End, Refused, Session, SessionKey};
 
+/// A pooler announces a number of its own, which no process could have.
+const MADE_UP: i32 = 1 << 30;
+
 pub(in crate::world) async fn serve(session: Session) {
     let mut context = DecodeContext::new(ProtocolVersion::PROTOCOL3_0);
     context.awaiting_frontend_ssl = false;
@@ -81,7 +84,11 @@ impl Server {
     async fn converse(&mut self) -> Result<(), End> {
         self.start_up().await?;
         loop {
-            match self.next().await? {
+            let message = self.next().await?;
+            if !matches!(message, Frontend::Terminate(_)) {
+                self.session.await_pooler().await?;
+            }
+            match message {
                 Frontend::Terminate(_) => return Ok(()),
                 Frontend::Sync(_) => self.ready().await,
                 _ if self.skipping => {}
@@ -97,7 +104,7 @@ impl Server {
         self.session.await_turn().await?;
         if let Frontend::CancelRequest(cancel) = first {
             let (id, connection) = (
-                cancel.pid as _,
+                (cancel.pid & !MADE_UP) as _,
                 cancel.secret_key.as_i32().unwrap_or(-1) as _,
             );
             self.session.cancel(SessionKey { id, connection });
@@ -109,7 +116,7 @@ impl Server {
             return Err(End::Finished);
         };
         let password = password.into_password().expect("a password was asked for");
-        if let Err(refusal) = self.session.log_in(&password.password) {
+        if let Err(refusal) = self.session.log_in(|known| known == password.password) {
             let code = match refusal {
                 Refusal::WrongPassword => SqlState::INVALID_PASSWORD,
                 Refusal::TooManySessions => SqlState::TOO_MANY_CONNECTIONS,
@@ -133,7 +140,7 @@ impl Server {
         }
         let SessionKey { id, connection } = self.session.key();
         self.put(BackendKeyData::new(
-            id as i32,
+            id as i32 | (i32::from(self.session.has_pooler()) * MADE_UP),
             SecretKey::I32(connection as i32),
         ));
         self.ready().await;
@@ -150,7 +157,8 @@ impl Server {
         }
         for sql in statements {
             if !self.skipping {
-                self.run(Plan::of(sql), &[], Format::Text).await?;
+                self.run(Plan::of(sql, &self.session), &[], Format::Text)
+                    .await?;
             }
         }
         self.ready().await;
@@ -160,7 +168,8 @@ impl Server {
     async fn extended_query(&mut self, message: Frontend) -> Result<(), End> {
         match message {
             Frontend::Parse(parse) => {
-                self.statements.insert(parse.name, Plan::of(&parse.query));
+                self.statements
+                    .insert(parse.name, Plan::of(&parse.query, &self.session));
                 self.put(ParseComplete::new());
             }
             Frontend::Describe(describe) if describe.target_type == TARGET_TYPE_BYTE_STATEMENT => {
@@ -173,8 +182,13 @@ impl Server {
             }
             Frontend::Bind(bind) => {
                 let plan = self.statements[&bind.statement_name].clone();
-                self.portal = Some((plan, bind.parameters));
-                self.put(BindComplete::new());
+                if plan.is_stale(&self.session) && !self.aborted {
+                    let message = "cached plan must not change result type";
+                    self.fail(&SqlState::FEATURE_NOT_SUPPORTED, message);
+                } else {
+                    self.portal = Some((plan, bind.parameters));
+                    self.put(BindComplete::new());
+                }
             }
             Frontend::Execute(_) => {
                 let (plan, arguments) = self.portal.take().expect("Bind comes before Execute");
@@ -205,18 +219,29 @@ impl Server {
             }
             (self.aborted, plan.operation) = (false, Operation::Rollback);
         }
+        if plan.operation == Operation::NoSuchSetting {
+            self.fail(&SqlState::UNDEFINED_OBJECT, "no such setting");
+            return Ok(());
+        }
         match plan.run(&mut self.session, arguments).await? {
             Ok(rows) => {
                 if matches!(format, Format::Text) && !rows.is_empty() {
                     self.describe(&plan, format);
                 }
-                // Of a tag, the driver reads only the count.
-                let count = rows.len() + usize::from(plan.operation == Operation::Insert);
+                let tag = plan.tag(rows.len());
                 rows.into_iter().for_each(|row| self.put_row(row, format));
-                self.put(CommandComplete::new(format!("DONE {count}")));
+                self.put(CommandComplete::new(tag));
             }
             Err(Refused::ReadOnly) => self.fail(&SqlState::READ_ONLY_SQL_TRANSACTION, "read-only"),
             Err(Refused::Cancelled) => self.fail(&SqlState::QUERY_CANCELED, "cancelled on request"),
+            Err(Refused::Deadlock) => self.fail(&SqlState::T_R_DEADLOCK_DETECTED, "deadlock"),
+            Err(Refused::LockTimeout) => self.fail(&SqlState::LOCK_NOT_AVAILABLE, "lock timeout"),
+            Err(Refused::CommitFailed) => {
+                self.fail(
+                    &SqlState::T_R_STATEMENT_COMPLETION_UNKNOWN,
+                    "an error during the commit",
+                );
+            }
         }
         Ok(())
     }
@@ -250,6 +275,7 @@ impl Server {
 
     fn fail(&mut self, code: &SqlState, message: &str) {
         (self.skipping, self.aborted) = (true, self.session.in_transaction());
+        self.session.unlock();
         self.complain("ERROR", code, message);
     }
 

@@ -1,20 +1,25 @@
 //! The server model that both profiles share: logins, idle limits, transactions, session state and
 //! cancels. Each profile puts its own protocol in front of it.
 
+mod locks;
+mod others;
+
 use std::future::{pending, poll_fn};
-use std::task::{Poll, Waker};
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_util::FutureExt;
 use tokio::io::AsyncReadExt;
 
-use super::state::{Flow, SessionId, World};
+pub(super) use self::others::{SessionKey, Sight};
+use super::state::{FIRST_SECOND, Flow, SessionId, State, World};
 use super::wire::ServerEnd;
 use crate::records::{
-    Cause, Clock, Connection, ConnectionId, Errand, Leftover, Refusal, RequestId, Statement,
+    Cause, Clock, Connection, ConnectionId, Leftover, Refusal, RequestId, Statement,
 };
-use crate::scenario::{Action, FaultKind};
-use crate::workload::{Query, Row};
+use crate::scenario::{FaultKind, Flavour, Profile};
+use crate::workload::{Procedure, Query, Row};
 
 /// Why a session is over.
 #[derive(Clone, Copy, Debug)]
@@ -30,14 +35,10 @@ pub(super) enum End {
 pub(super) enum Refused {
     ReadOnly,
     Cancelled,
-}
-
-/// What tells a session from any other that its server has ever had.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(super) struct SessionKey {
-    pub(super) id: SessionId,
-    /// Stands for what a real server has to go by: a secret, a start time or a port.
-    pub(super) connection: ConnectionId,
+    Deadlock,
+    LockTimeout,
+    /// It is stored all the same.
+    CommitFailed,
 }
 
 /// One accepted connection, before and after its login.
@@ -46,11 +47,15 @@ pub(super) struct Session {
     world: World,
     clock: Clock,
     server: usize,
-    id: Option<SessionId>,
+    profile: Profile,
+    id: SessionId,
+    is_logged_in: bool,
     transaction: Option<Transaction>,
     tenant: Option<Owner>,
     /// The pool surveys the connections that it keeps, and never its spare.
-    pub(super) surveyed: bool,
+    is_kept: bool,
+    /// It came through a balancer, which leads all but those that the pool keeps to another server.
+    is_balanced: bool,
 }
 
 #[derive(Default)]
@@ -58,6 +63,7 @@ struct Transaction {
     /// BEGIN names no request, so the first statement that does is the owner.
     owner: Option<Owner>,
     rows: Vec<RequestId>,
+    has_savepoint: bool,
 }
 
 /// A request, and the index of the record of what it left on this session.
@@ -68,16 +74,26 @@ struct Owner {
 }
 
 impl Session {
-    pub(super) fn new(wire: ServerEnd, world: World, clock: Clock, server: usize) -> Self {
+    pub(super) fn new(
+        wire: ServerEnd,
+        world: World,
+        clock: Clock,
+        (server, profile): (usize, Profile),
+    ) -> Self {
+        let id = world.state().servers[server].number_session();
+        let is_balanced = world.state().is_anywhere(FaultKind::Balancer);
         Self {
             wire,
             world,
             clock,
             server,
-            id: None,
+            profile,
+            id,
+            is_logged_in: false,
             transaction: None,
             tenant: None,
-            surveyed: false,
+            is_kept: false,
+            is_balanced,
         }
     }
 
@@ -100,33 +116,37 @@ impl Session {
         }
     }
 
-    pub(super) fn log_in(&mut self, password: &str) -> Result<(), Refusal> {
+    /// `proves` says whether the client has shown that it knows a password.
+    pub(super) fn log_in(&mut self, proves: impl FnOnce(&str) -> bool) -> Result<(), Refusal> {
         let mut state = self.world.state();
         let limits = state.suffers(self.server, FaultKind::ConnectionLimit);
         let limit = limits.filter_map(|fault| fault.sessions).min();
         let sessions = state.servers[self.server].sessions.len();
         let login = if state.is(self.server, FaultKind::SlowStart) {
             Err(Refusal::StartingUp)
-        } else if password != state.password() {
+        } else if !proves(&state.password()) {
             Err(Refusal::WrongPassword)
         } else if limit.is_some_and(|limit| sessions >= limit) {
             Err(Refusal::TooManySessions)
         } else {
-            Ok(state.servers[self.server].admit(self.wire.id))
+            state.servers[self.server]
+                .sessions
+                .insert(self.id, self.wire.id);
+            Ok(())
         };
         state.flows[self.wire.id].idle_since = self.clock.now();
-        self.id = login.ok();
+        self.is_logged_in = login.is_ok();
         self.note(|record| {
             record.opened = login.is_ok().then(|| self.clock.now());
             record.refused = login.err();
         });
-        login.map(drop)
+        login
     }
 
     /// Waits for more bytes from the host.
     pub(super) async fn receive(&mut self, into: &mut BytesMut) -> Result<(), End> {
         let (world, clock, id) = (&self.world, self.clock, self.wire.id);
-        let expiry = self.wait_timeout().filter(|_| self.id.is_some());
+        let expiry = self.wait_timeout().filter(|_| self.is_logged_in);
         let expiry = expiry.map(|limit| world.state().flows[id].idle_since + limit);
         let expired = async {
             let Some(expiry) = expiry else {
@@ -138,7 +158,7 @@ impl Session {
         };
         tokio::select! {
             biased;
-            cause = watch(world, id, |flow| flow.doom) => return Err(End::Died(cause)),
+            cause = watch(world, id, |state| state.flows[id].doom) => return Err(End::Died(cause)),
             () = expired => return Err(End::Died(Cause::Expired)),
             read = self.wire.read_buf(into) => if !read.is_ok_and(|bytes| bytes > 0) {
                 return Err(End::Finished);
@@ -146,6 +166,19 @@ impl Session {
         }
         self.flow(|flow| flow.idle_since = clock.now());
         Ok(())
+    }
+
+    /// Waits while a pooler holds what the host has sent.
+    pub(super) async fn await_pooler(&self) -> Result<(), End> {
+        let is_held = |state: &State| state.is_anywhere(FaultKind::PoolerPause);
+        if self.is_logged_in && is_held(&self.world.state()) {
+            self.flow(|flow| flow.running = true);
+            let free = |state: &State| state.flows[self.wire.id].doom.is_some() || !is_held(state);
+            self.world.until(free).await;
+            self.flow(|flow| (flow.running, flow.idle_since) = (false, self.clock.now()));
+        }
+        self.flow(|flow| flow.doom)
+            .map_or(Ok(()), |cause| Err(End::Died(cause)))
     }
 
     pub(super) async fn send(&mut self, bytes: &[u8]) {
@@ -157,9 +190,17 @@ impl Session {
     pub(super) async fn run(&mut self, query: Query) -> Result<Result<Option<Row>, Refused>, End> {
         let statement = self.note_statement(query.request());
         let result = match query {
-            Query::Select { takes, .. } if !takes.is_zero() => self.work_for(takes).await,
-            Query::Select { .. } => Ok(Ok(())),
-            Query::Insert { request } => Ok(self.insert(request)),
+            Query::Select { takes, .. } => self.work_for(takes).await,
+            Query::Insert { request, .. } => Ok(self.insert(request)),
+            Query::Lock { row, .. } => self.lock(row).await,
+            Query::Call {
+                request,
+                procedure,
+                takes,
+            } => match self.enter(request, procedure) {
+                Ok(()) => self.work_for(takes).await,
+                refused => Ok(refused),
+            },
             Query::SetTenant { request } => {
                 self.tenant = self.tenant.or_else(|| Some(self.note_leftover(request)));
                 Ok(Ok(()))
@@ -170,24 +211,59 @@ impl Session {
             record.statements[statement].ended = Some(self.clock.now());
             record.statements[statement].cancelled = cancelled;
         });
-        let (request, tenant) = (query.request(), self.tenant());
-        let row = matches!(query, Query::Select { .. }).then_some(Row { request, tenant });
+        let row = match query {
+            Query::Select { request, bytes, .. } => Some(Row {
+                request,
+                tenant: self.tenant(),
+                bytes,
+                shape: self.shape(),
+            }),
+            _ => None,
+        };
         Ok(result?.map(|()| row))
     }
 
     async fn work_for(&mut self, time: Duration) -> Result<Result<(), Refused>, End> {
+        if time.is_zero() {
+            return Ok(Ok(()));
+        }
+        let work = tokio::time::sleep(time);
+        self.work(work.map(Ok)).await
+    }
+
+    /// Shows as running until `work` ends, or something stops it.
+    async fn work(
+        &self,
+        work: impl Future<Output = Result<(), Refused>>,
+    ) -> Result<Result<(), Refused>, End> {
         self.flow(|flow| (flow.running, flow.cancelled) = (true, false));
-        let interruption = |flow: &Flow| match flow.doom {
-            Some(cause) => Some(Err(End::Died(cause))),
-            None => flow.cancelled.then_some(Ok(Err(Refused::Cancelled))),
+        let interruption = |state: &mut State| match state.flows[self.wire.id] {
+            Flow {
+                doom: Some(cause), ..
+            } => Some(Err(End::Died(cause))),
+            Flow { cancelled, .. } => cancelled.then_some(Ok(Err(Refused::Cancelled))),
         };
         let result = tokio::select! {
             biased;
             result = watch(&self.world, self.wire.id, interruption) => result,
-            () = tokio::time::sleep(time) => Ok(Ok(())),
+            result = work => Ok(result),
         };
         self.flow(|flow| (flow.running, flow.idle_since) = (false, self.clock.now()));
         result
+    }
+
+    /// Both procedures begin with a commit.
+    fn enter(&mut self, request: RequestId, procedure: Procedure) -> Result<(), Refused> {
+        self.commit()?;
+        let owner = Some(self.note_leftover(request));
+        self.transaction = Some(Transaction {
+            owner,
+            ..Transaction::default()
+        });
+        match procedure {
+            Procedure::Begins => self.insert(request),
+            Procedure::Commits => Ok(()),
+        }
     }
 
     fn insert(&mut self, request: RequestId) -> Result<(), Refused> {
@@ -196,7 +272,7 @@ impl Session {
         }
         match &mut self.transaction {
             Some(transaction) => transaction.rows.push(request),
-            None => self.store(&[request]),
+            None => self.store(&[request])?,
         }
         Ok(())
     }
@@ -205,16 +281,22 @@ impl Session {
         self.transaction.get_or_insert_default();
     }
 
-    pub(super) fn commit(&mut self) {
-        if let Some(transaction) = &self.transaction {
-            self.store(&transaction.rows);
-        }
+    pub(super) fn commit(&mut self) -> Result<(), Refused> {
+        let stored = self.store(self.transaction.as_ref().map_or(&[], |it| &it.rows));
         self.roll_back();
+        stored
     }
 
     pub(super) fn roll_back(&mut self) {
         let owner = self.transaction.take().and_then(|t| t.owner);
         self.note_cleared(owner);
+        self.unlock();
+    }
+
+    /// Sets or releases the transaction's savepoint, and says whether it had one.
+    pub(super) fn set_savepoint(&mut self, is_set: bool) -> bool {
+        let transaction = self.transaction.as_mut();
+        transaction.is_some_and(|it| std::mem::replace(&mut it.has_savepoint, is_set))
     }
 
     pub(super) fn clear_tenant(&mut self) {
@@ -223,59 +305,18 @@ impl Session {
     }
 
     /// The servers replicate without lag, so they share one table.
-    fn store(&self, rows: &[RequestId]) {
-        let stored = &mut self.world.records.lock().stored;
+    fn store(&self, rows: &[RequestId]) -> Result<(), Refused> {
         for &request in rows {
-            *stored.entry(request).or_default() += 1;
+            *self.world.records.lock().stored.entry(request).or_default() += 1;
         }
-    }
-
-    /// Says whether another session is running a statement, if it exists, and may end it.
-    pub(super) fn visit(&self, other: SessionKey, end: bool) -> Option<bool> {
-        let errand = if end { Errand::Cancel } else { Errand::Inquiry };
-        if !self.surveyed {
-            self.note(|record| record.errand = record.errand.max(Some(errand)));
+        match self.world.state().is(self.server, FaultKind::CommitError) && !rows.is_empty() {
+            true => Err(Refused::CommitFailed),
+            false => Ok(()),
         }
-        self.reach(other, |flow| {
-            if end {
-                flow.cancelled = flow.running;
-                flow.doom.get_or_insert(Cause::Killed);
-            }
-            flow.running
-        })
-    }
-
-    /// Stops whatever another session is running.
-    pub(super) fn cancel(&self, other: SessionKey) {
-        self.note(|record| record.errand = Some(Errand::Cancel));
-        self.reach(other, |flow| flow.cancelled = flow.running);
-    }
-
-    fn reach<T>(&self, other: SessionKey, act: impl FnOnce(&mut Flow) -> T) -> Option<T> {
-        let mut state = self.world.state();
-        let found = state.servers[self.server].sessions.get(&other.id);
-        found.filter(|&&connection| connection == other.connection)?;
-        let flow = &mut state.flows[other.connection];
-        let result = act(flow);
-        // Not the host's task: the pool counts its wake-ups as signs of life.
-        flow.server_task.take().into_iter().for_each(Waker::wake);
-        Some(result)
-    }
-
-    /// The key of the session that has this number now. If there is none, it fits no session.
-    pub(super) fn find(&self, id: SessionId) -> SessionKey {
-        let sessions = &self.world.state().servers[self.server].sessions;
-        let connection = sessions.get(&id).copied().unwrap_or(ConnectionId::MAX);
-        SessionKey { id, connection }
-    }
-
-    /// The server's index, and its start, which compares with a [`SessionKey`]'s connection.
-    pub(super) fn server(&self) -> (usize, ConnectionId) {
-        (self.server, self.world.state().servers[self.server].started)
     }
 
     pub(super) fn key(&self) -> SessionKey {
-        let (id, connection) = (self.id.unwrap_or_default(), self.wire.id);
+        let (id, connection) = (self.id, self.wire.id);
         SessionKey { id, connection }
     }
 
@@ -288,21 +329,43 @@ impl Session {
     }
 
     pub(super) fn is_read_only(&self) -> bool {
-        self.world.state().primary != self.server
+        let state = self.world.state();
+        state.primary != self.server && !state.settings.cluster
     }
 
     pub(super) fn wait_timeout(&self) -> Option<Duration> {
-        self.world.state().wait_timeout
+        self.world.state().settings.wait_timeout
+    }
+
+    pub(super) fn flavour(&self) -> Flavour {
+        self.world.state().settings.flavour
+    }
+
+    pub(super) fn is_cluster_node(&self) -> bool {
+        self.world.state().is_galera
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        !self.world.state().is(self.server, FaultKind::NotReady)
+    }
+
+    pub(super) fn has_pooler(&self) -> bool {
+        self.world.state().has_pooler
+    }
+
+    pub(super) fn shape(&self) -> usize {
+        self.world.state().shape
+    }
+
+    /// The time on the server's clock.
+    pub(super) fn second(&self) -> u64 {
+        FIRST_SECOND + self.clock.now().as_secs()
     }
 
     fn note_statement(&mut self, request: RequestId) -> usize {
         let action = self.world.records.lock().requests[request].action;
-        let may_own = matches!(
-            action,
-            Action::Transaction | Action::Panic | Action::RawBegin
-        );
         let unowned = self.transaction.as_ref().is_some_and(|t| t.owner.is_none());
-        let claim = (unowned && may_own).then(|| self.note_leftover(request));
+        let claim = (unowned && action.transacts()).then(|| self.note_leftover(request));
         let owner = self.transaction.as_mut().map(|transaction| {
             transaction.owner = transaction.owner.or(claim);
             transaction.owner.map(|owner| owner.request)
@@ -355,12 +418,12 @@ impl Drop for Session {
     }
 }
 
-/// Waits until `look` finds something on a flow.
-async fn watch<T>(world: &World, id: ConnectionId, look: impl Fn(&Flow) -> Option<T>) -> T {
+/// Waits until `look` finds something. It is asked again whenever the flow `id` is woken.
+async fn watch<T>(world: &World, id: ConnectionId, look: impl Fn(&mut State) -> Option<T>) -> T {
     poll_fn(|cx| {
-        let flow = &mut world.state().flows[id];
-        flow.server_task = Some(cx.waker().clone());
-        look(flow).map_or(Poll::Pending, Poll::Ready)
+        let state = &mut *world.state();
+        state.flows[id].server_task = Some(cx.waker().clone());
+        look(state).map_or(Poll::Pending, Poll::Ready)
     })
     .await
 }

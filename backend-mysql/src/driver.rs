@@ -243,6 +243,11 @@ impl Driver for MySql {
         connection.transaction_status().await
     }
 
+    /// The driver tells only that its last reply was an error, and not which.
+    fn take_refusal(connection: &Connection) -> bool {
+        connection.link.view(|conn| conn.last_ok_packet().is_none()) == Some(true)
+    }
+
     fn seems_in_transaction(connection: &Connection) -> bool {
         let flags = connection.link.view(status_flags).flatten();
         flags.is_some_and(|flags| flags.contains(StatusFlags::SERVER_STATUS_IN_TRANS))

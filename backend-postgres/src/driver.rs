@@ -155,6 +155,10 @@ impl Driver for Postgres {
         connection.link.meter.take_large()
     }
 
+    fn take_refusal(connection: &Connection) -> bool {
+        connection.link.meter.take_read_only()
+    }
+
     fn set_shared(connection: &Connection, shared: bool) {
         connection.link.set_shared(shared);
     }

@@ -1,8 +1,13 @@
 //! Counts what passes over a connection's socket.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use memchr::memmem::Finder;
 use millpond_core::sql::LARGE_MESSAGE;
+
+/// The field of an error message that says `read_only_sql_transaction`.
+static READ_ONLY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\0C25006\0"));
 
 /// Only the connection's own task counts, and anyone may read.
 #[derive(Default)]
@@ -10,6 +15,7 @@ pub(crate) struct Meter {
     sent: Flow,
     received: Flow,
     requests: AtomicU64,
+    saw_read_only: AtomicBool,
 }
 
 /// One direction.
@@ -47,6 +53,18 @@ impl Meter {
 
     pub(crate) fn count_received(&self, bytes: usize) {
         self.received.count(bytes, &self.sent);
+    }
+
+    /// The driver shows a raw call's error only to its caller. A row with the same bytes costs a check.
+    pub(crate) fn scan_received(&self, plaintext: &[u8]) {
+        if READ_ONLY.find(plaintext).is_some() {
+            self.saw_read_only.store(true, Relaxed);
+        }
+    }
+
+    /// Whether the server has refused a write since this was last asked.
+    pub(crate) fn take_read_only(&self) -> bool {
+        self.saw_read_only.swap(false, Relaxed)
     }
 
     pub(crate) fn sent(&self) -> u64 {

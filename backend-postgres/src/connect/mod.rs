@@ -4,6 +4,7 @@ mod environment;
 mod failure;
 mod login;
 mod passfile;
+mod plaintext;
 mod startup;
 mod target;
 #[cfg(test)]
@@ -27,7 +28,7 @@ use tokio_postgres::{CancelToken, Client, Config, SimpleQueryMessage};
 
 use self::failure::{dial_error, may_depend_on_tls, refuses_options};
 use self::login::Login;
-use self::startup::Amended;
+use self::plaintext::Plaintext;
 pub use self::target::Target;
 use self::tls::Tls;
 pub use self::transport::{Stream, Transport};
@@ -35,7 +36,7 @@ use self::transport::{Tcp, Wire};
 use crate::meter::Meter;
 
 /// The half of a connection that does its I/O, for as long as it is polled.
-pub(crate) type Connection = tokio_postgres::Connection<Amended<Wire>, tls::Encrypted>;
+pub(crate) type Connection = tokio_postgres::Connection<Plaintext<Wire>, tls::Encrypted>;
 
 pub(crate) type Opened = (Client, Connection, Arc<Meter>);
 
@@ -94,7 +95,11 @@ impl Dialer {
         let cancel = async {
             let handshook = Arc::<AtomicBool>::default();
             let connector = self.tls.connector(endpoint, &handshook).await?;
-            let stream = Amended::new(self.stream(endpoint).await?.awaiting_close(), Vec::new());
+            let stream = Plaintext::new(
+                self.stream(endpoint).await?.awaiting_close(),
+                Vec::new(),
+                Arc::default(),
+            );
             (token.cancel_query_raw(stream, connector).await).map_err(dial_error)
         };
         within(timeout, cancel).await.map_err(Error::cast)
@@ -140,7 +145,10 @@ impl Dialer {
         let stream = self.stream(endpoint).await?;
         let meter = Arc::clone(&stream.meter);
         let opened = config
-            .connect_raw(Amended::new(stream, parameters), connector)
+            .connect_raw(
+                Plaintext::new(stream, parameters, Arc::clone(&meter)),
+                connector,
+            )
             .await;
         let (client, connection) = opened.map_err(|error| self.tls.explain(dial_error(error)))?;
         Ok((client, connection, meter))

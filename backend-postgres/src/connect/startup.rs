@@ -3,14 +3,9 @@
 //! Each is sent twice, since proxies differ in what they pass on. PgBouncer applies a startup
 //! parameter or refuses it by name, but may be told to drop `options`. Neon passes on only `options`.
 
-use std::io;
-use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, ready};
 
 use millpond_core::net::Options;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_postgres::tls::{ChannelBinding, TlsStream};
 
 /// Server settings that other tools accept as options of their own.
 const SESSION_SETTINGS: &[&str] = &[
@@ -22,8 +17,6 @@ const SESSION_SETTINGS: &[&str] = &[
     "statement_timeout",
     "timezone",
 ];
-
-const PROTOCOL_3: [u8; 2] = [0, 3];
 
 pub(super) struct Startup {
     /// The settings, as the startup message holds them.
@@ -91,80 +84,5 @@ impl Startup {
         let may = !self.has_own_arguments;
         self.arguments_refused.store(may, Ordering::Relaxed);
         may
-    }
-}
-
-/// A stream that adds parameters to the startup message, which the driver has no way to do.
-pub(crate) struct Amended<S> {
-    pub(super) stream: S,
-    /// Empty once they have been added.
-    pub(super) parameters: Vec<u8>,
-    unsent: Vec<u8>,
-}
-
-impl<S: AsyncWrite + Unpin> Amended<S> {
-    pub(super) fn new(stream: S, parameters: Vec<u8>) -> Self {
-        Self {
-            stream,
-            parameters,
-            unsent: Vec::new(),
-        }
-    }
-
-    fn poll_unsent(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.unsent.is_empty() {
-            match ready!(Pin::new(&mut self.stream).poll_write(context, &self.unsent))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                sent => drop(self.unsent.drain(..sent)),
-            }
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for Amended<S> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        // The driver writes the message whole: a length, the version, the parameters and a NUL.
-        if !self.parameters.is_empty()
-            && let [_, _, _, _, body @ .., 0] = bytes
-            && body.starts_with(&PROTOCOL_3)
-        {
-            let added = std::mem::take(&mut self.parameters);
-            let length = u32::try_from(bytes.len() + added.len()).map_err(io::Error::other)?;
-            self.unsent = [&length.to_be_bytes(), body, &added, &[0]].concat();
-            return Poll::Ready(Ok(bytes.len()));
-        }
-        ready!(self.poll_unsent(context))?;
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_unsent(context))?;
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_unsent(context))?;
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
-}
-
-impl<S: AsyncRead + Unpin> AsyncRead for Amended<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl<S: TlsStream + Unpin> TlsStream for Amended<S> {
-    fn channel_binding(&self) -> ChannelBinding {
-        self.stream.channel_binding()
     }
 }

@@ -46,6 +46,9 @@ impl<C: Send + 'static, W> Machine<C, W> {
             let census = census.get_or_insert_with(|| self.recent_census()).clone();
             self.time_out(id, census);
         }
+        if census.is_some() {
+            self.give_up_a_dial();
+        }
     }
 
     /// Marks a dial or a check as overdue, or a lease as leaked.

@@ -105,6 +105,8 @@ pub(super) fn ended_runtime<E>(error: Error<E>) -> Error<E> {
 fn diagnosis(config: &Config, problem: &str, census: &Census, silent: bool) -> Error {
     let Census { connections, .. } = census;
     let (kind, state) = match census.last_dial.as_ref().map(Error::kind) {
+        // With no room for a dial, the last one says nothing about the server now.
+        Some(_) if connections.lent >= census.max_size => (ErrorKind::Busy, "is busy"),
         Some(ErrorKind::Busy) => (ErrorKind::Busy, "is waiting for room on its server"),
         Some(_) => (ErrorKind::Unavailable, "cannot connect to its server"),
         None if silent => (ErrorKind::Unavailable, "is waiting for its server"),

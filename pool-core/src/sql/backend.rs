@@ -323,7 +323,9 @@ impl<D: Driver> Backend for SqlBackend<D> {
     fn inspect(&self, session: &mut Session<D>) -> Inspection {
         let inspection = session.inspect();
         let State { marks, role, .. } = session.state.get_mut();
-        if marks.raw {
+        if marks.raw && D::take_refusal(&session.connection) {
+            self.0.demotion.write_refused(role, &session.context);
+        } else if marks.raw {
             self.0.demotion.raw_access_ended(role);
         }
         inspection

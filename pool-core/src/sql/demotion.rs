@@ -8,8 +8,9 @@
 //! search, which is one dial over the spare connection. Only if that finds a writable server are the
 //! stand-ins replaced.
 //!
-//! Raw access hides its errors, so each use of a stand-in counts as a refusal. Raw readers would pay
-//! for that for ever, so once searches have failed for a while, theirs run in the background.
+//! Raw access may hide its errors, so each use of a stand-in counts as a refusal. Raw readers would
+//! pay for that for ever, so once searches have failed for a while, a use that shows no sign of a
+//! refusal only books a search in the background.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

@@ -92,6 +92,11 @@ pub trait Driver: Sized + Send + Sync + 'static {
         false
     }
 
+    /// Whether raw access shows signs of a write that was refused as read-only. It does no I/O.
+    fn take_refusal(_connection: &Self::Connection) -> bool {
+        false
+    }
+
     /// Says whether several tasks now send on the connection. A driver that pipelines should then
     /// let them all have their turn before it writes.
     fn set_shared(_connection: &Self::Connection, _shared: bool) {}

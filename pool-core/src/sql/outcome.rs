@@ -112,7 +112,6 @@ impl<D: Driver> Session<D> {
             return error.reframe(ErrorKind::Database, context);
         }
         state.line = Line::Lost;
-        self.context.suspect_all();
         if fault == Fault::NotReady {
             self.shared
                 .demotion

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::rules::Place;
-use super::session::Traces;
+use super::session::{Line, Traces};
 use super::{Command, Driver, Outcome, Request, Session, SqlBackend};
 use crate::classing::{Access, classify};
 use crate::stats::Brief;
@@ -294,7 +294,16 @@ impl<D: Driver> Lease<D> {
         outcome.map_err(|refusal| self.explain(refusal.error))
     }
 
+    /// Every error of a call passes here, so the pool hears of a loss before the borrower does.
     pub(super) fn explain(&self, error: Error<D::Error>) -> Error<D::Error> {
+        if self
+            .0
+            .state
+            .try_lock()
+            .is_ok_and(|state| state.line == Line::Lost)
+        {
+            crate::Lease::report_dead(&self.0);
+        }
         match error.kind() {
             ErrorKind::Disconnected | ErrorKind::OutcomeUnknown | ErrorKind::CallTimeout => {
                 crate::Lease::explain_death(&self.0, error)

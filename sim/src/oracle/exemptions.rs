@@ -4,8 +4,9 @@ use serde::Serialize;
 use strum::{Display, VariantArray};
 
 use super::Rule;
-use super::view::View;
-use crate::records::{Outcome, Request};
+use super::view::{Calm, View};
+use crate::records::{Connection, Outcome, Request};
+use crate::scenario::FaultKind;
 
 /// A reason for which a failed request does not count against the promise of recovery.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize, VariantArray)]
@@ -19,6 +20,9 @@ pub enum Exemption {
     /// The scenario waives `first_request`. The search does so only where `validation` is `never` or
     /// `every N`, which asks the pool to lend an idle connection unchecked.
     Unchecked,
+    /// The caller timed out before `connect_timeout` had freed a slot from a hook that hung in the
+    /// fault, or from the pool's only dial. Cutting those short would never let a slow one finish.
+    HungSlot,
 }
 
 impl Exemption {
@@ -28,8 +32,23 @@ impl Exemption {
         match self {
             Self::RefusedWrite => failure.outcome == Outcome::ReadOnly,
             Self::StaleStatement => failure.outcome == Outcome::Stale,
-            Self::Unchecked => false,
+            Self::Unchecked | Self::HungSlot => false,
         }
+    }
+
+    /// Whether a failure in this calm is not counted at all.
+    pub(super) fn excuses(self, view: &View<'_>, calm: &Calm, failure: &Request) -> bool {
+        let (healed, limit) = (calm.span.start, view.longest_dial() + view.slack());
+        let is_hung = |c: &&&Connection| {
+            let is_unopened = c.opened.is_none_or(|at| at > failure.began);
+            c.errand.is_none() && c.dialled < healed && is_unopened && c.is_open_at(failure.began)
+        };
+        let mut faults = view.faults_during(failure.began.saturating_sub(limit), healed);
+        self == Self::HungSlot
+            && failure.ended - failure.began >= view.config.acquire_timeout
+            && failure.began < healed + limit
+            && (faults.any(|kind| kind == FaultKind::HookHangs)
+                || view.connections.iter().filter(is_hung).count() == 1)
     }
 
     /// Whether the first request to a pool at rest may fail in this way.

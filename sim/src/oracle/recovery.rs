@@ -56,7 +56,7 @@ fn failures_in_a_row<'a>(
 ) -> Vec<&'a Request> {
     let mut failures: Vec<_> = view
         .requests_in(calm)
-        .filter(|r| view.let_down(r))
+        .filter(|r| view.let_down(r) && !exemptions.iter().any(|it| it.excuses(view, calm, r)))
         .collect();
     let known = |failure: &Request| failure.overdue.unwrap_or(failure.ended);
     failures.sort_by_key(|failure| known(failure));
@@ -89,7 +89,9 @@ fn first_failure<'a>(
     exemptions: &[Exemption],
 ) -> Option<&'a Request> {
     let first = view.requests_in(calm).next()?;
-    let is_excused = exemptions.iter().any(|it| it.excuses_first(view, first));
+    let is_excused = exemptions
+        .iter()
+        .any(|it| it.excuses_first(view, first) || it.excuses(view, calm, first));
     (view.let_down(first) && was_at_rest(view, first.began) && !is_excused).then_some(first)
 }
 
@@ -184,15 +186,16 @@ pub(super) fn healthy_call(view: &View<'_>) -> Finding {
                     | HookPanics
             )
         };
+        let took = request.ended - request.began;
         let is_unharmed = match request.outcome {
             Outcome::Disconnected | Outcome::OutcomeUnknown | Outcome::OtherError => {
                 faults.all(|kind| is_slow(kind) || stops_dials(kind))
             }
-            Outcome::Unavailable => faults.all(is_slow),
+            // An outage refuses callers early. One that waits in vain has only met its own limit.
+            Outcome::Unavailable => took < view.config.acquire_timeout && faults.all(is_slow),
             _ => false,
         };
-        let timed_out =
-            (view.config.call_timeout).is_some_and(|limit| request.ended - request.began >= limit);
+        let timed_out = view.config.call_timeout.is_some_and(|limit| took >= limit);
         let mut deaths =
             view.unnoticed_deaths(request.leased.unwrap_or(request.began), request.ended);
         (is_unharmed && view.let_down(request) && !timed_out && deaths.next().is_none())

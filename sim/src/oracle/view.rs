@@ -174,10 +174,14 @@ impl<'a> View<'a> {
         let dials = || self.connections.iter().filter(|c| c.errand.is_none());
         let failed = dials().filter(|c| c.statements.is_empty());
         let mended_since = |since| {
-            dials().any(|c| {
-                c.dialled >= since
-                    && c.opened.is_some_and(|at| at + self.slack() < time)
-                    && !c.statements.is_empty()
+            // A dial ends some round trips after its login, unless a fault holds it up.
+            let is_over = |login| {
+                let end = login + self.slack();
+                end < time && self.faults_during(login, end).next().is_none()
+            };
+            dials().filter(|c| c.dialled >= since).any(|c| {
+                let first = c.statements.first();
+                first.is_some_and(|first| first.began < time || c.opened.is_some_and(is_over))
             })
         };
         request.ended <= time + self.records.imprecision

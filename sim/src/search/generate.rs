@@ -24,8 +24,12 @@ pub fn generate(seed: u32) -> Scenario {
         true => (dice.time(15_000, 40_000), dice.pick_time(&[15, 25])),
         false => (Duration::ZERO, dice.pick_time(&[3, 5, 10, 10, 20])),
     };
+    let jitter = dice.pick_time(&[0, 0, 10]);
     let hosts = dice.pick(&[1, 1, 1, 1, 2, 3]);
-    let pool = dice.settings();
+    let mut pool = dice.settings();
+    // A pool fills in up to four rounds of dials, and one to MySQL takes eleven round trips.
+    let filling = 44 * 2 * (latency + jitter);
+    pool.acquire_timeout = pool.acquire_timeout.map(|limit| limit.max(filling));
     let profile = dice.pick(Profile::VARIANTS);
 
     let mut callers: Vec<_> = (0..dice.0.random_range(1..=4))
@@ -73,10 +77,7 @@ pub fn generate(seed: u32) -> Scenario {
             cluster,
             flavour,
         },
-        network: Network {
-            latency,
-            jitter: dice.pick_time(&[0, 0, 10]),
-        },
+        network: Network { latency, jitter },
         callers,
         faults,
         expect: Expect {

@@ -22,10 +22,10 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::verifier::{Trust, Verifier, readable};
 use super::{Mode, Roots, Tls, Version};
-use crate::connect::startup::Amended;
+use crate::connect::plaintext::Plaintext;
 use crate::connect::transport::Wire;
 
-pub(crate) type Encrypted = Amended<<MakeRustlsConnect as MakeTlsConnect<Wire>>::Stream>;
+pub(crate) type Encrypted = Plaintext<<MakeRustlsConnect as MakeTlsConnect<Wire>>::Stream>;
 
 /// Makes one handshake, if the driver asks for it.
 pub(crate) struct Connector {
@@ -104,20 +104,21 @@ impl Tls {
     }
 }
 
-impl TlsConnect<Amended<Wire>> for Connector {
+impl TlsConnect<Plaintext<Wire>> for Connector {
     type Stream = Encrypted;
     type Error = io::Error;
     type Future = BoxFuture<'static, io::Result<Encrypted>>;
 
-    fn connect(self, plain: Amended<Wire>) -> Self::Future {
+    fn connect(self, plain: Plaintext<Wire>) -> Self::Future {
         self.handshook.store(true, Ordering::Relaxed);
         Box::pin(async move {
             let (config, name) = self.config.ok_or(io::ErrorKind::Unsupported)?;
             let mut maker = MakeRustlsConnect::new(config);
             let Ok(connector) = MakeTlsConnect::<Wire>::make_tls_connect(&mut maker, &name);
-            Ok(Amended::new(
+            Ok(Plaintext::new(
                 connector.connect(plain.stream).await?,
                 plain.parameters,
+                plain.meter,
             ))
         })
     }

@@ -88,6 +88,22 @@ fn a_silent_probe_is_joined_after_a_second_and_no_sooner() {
 }
 
 #[test]
+fn a_caller_that_times_out_frees_the_newest_hung_dial_but_never_the_only_one() {
+    for (max_size, aborted) in [(1, &[][..]), (2, &[1]), (10, &[])] {
+        let mut settings = sized(0, max_size);
+        settings.acquire_timeout = Some(Duration::from_millis(1_500));
+        let mut rig = Rig::cold(settings, None);
+        rig.queue();
+        rig.pass(1_500);
+        // The second dial is still younger than that caller.
+        assert_eq!(rig.aborted, []);
+        rig.queue();
+        rig.pass(1_500);
+        assert_eq!(rig.aborted, aborted, "with max_size {max_size}");
+    }
+}
+
+#[test]
 fn a_long_outage_is_probed_seldom_until_a_caller_waits() {
     let mut rig = Rig::cold(sized(1, 1), None);
     for _ in 0..8 {

@@ -9,7 +9,6 @@ use super::rig::{insert, open, value};
 use super::subject::Step;
 use super::{Queries, Rig, Script, ServerSubject};
 use crate::pool::{at_rest, sized};
-use crate::timing::quiet;
 use crate::{Lease, Result, Site};
 
 async fn server_with_table(kind: Kind) -> Rig {
@@ -39,14 +38,6 @@ enum Way {
 
 impl Way {
     const ALL: [Self; 3] = [Self::Pool, Self::Transaction, Self::Raw];
-
-    /// Raw writes are promised this only for some seconds, so they must not be held up.
-    async fn quiet(self) -> Option<impl Sized> {
-        match self {
-            Self::Raw => Some(quiet().await),
-            _ => None,
-        }
-    }
 
     async fn write(self, pool: &impl ServerSubject, n: i64) -> Result<()> {
         let sql = insert(n);
@@ -92,11 +83,16 @@ async fn writes_are_refused_cheaply(pool: &impl ServerSubject, way: Way, relay: 
 
 pub async fn the_second_write_after_a_failover_succeeds<S: ServerSubject>() {
     let (old, new) = tokio::join!(server_with_table(S::KIND), server_with_table(S::KIND));
-    let pool: S = old.relayed(sized(10)).await;
-    pool.execute(&insert(-1)).await.unwrap();
+    let mut pools = Vec::<S>::new();
+    for _ in Way::ALL {
+        pools.push(old.relayed(sized(10)).await);
+    }
+    pools[0].execute(&insert(-1)).await.unwrap();
     old.server.demote().await;
     old.relay.retarget(new.server.addr());
-    second_write_succeeds(&pool, Way::Pool, &new).await;
+    for (pool, way) in pools.iter().zip(Way::ALL) {
+        second_write_succeeds(pool, way, &new).await;
+    }
     eventually("the old server has no sessions", async || {
         old.admin.sessions().await.is_empty()
     })
@@ -112,7 +108,6 @@ pub async fn writes_resume_when_the_address_moves_late<S: ServerSubject>() {
     }
     old.server.demote().await;
     for (pool, way) in pools.iter().zip(Way::ALL) {
-        let _quiet = way.quiet().await;
         // Meanwhile the pool can only dial the demoted server again.
         old.relay.retarget(old.server.addr());
         way.write(pool, -1).await.unwrap_err();
@@ -133,7 +128,6 @@ pub async fn writes_reach_a_host_that_was_away_at_the_start<S: ServerSubject>() 
     for way in Way::ALL {
         primary.relay.refuse();
         let pool: S = open(&url, sized(5)).await;
-        let _quiet = way.quiet().await;
         writes_are_refused_cheaply(&pool, way, &standby.relay).await;
         primary.relay.listen();
         second_write_succeeds(&pool, way, &primary).await;
@@ -156,7 +150,7 @@ pub async fn raw_access_to_replicas_is_soon_quick_and_still_finds_a_primary<S: S
 
     let (began, dials) = (Instant::now(), standby.relay.dials());
     eventually("there are more searches", async || {
-        Way::Raw.write(&pool, -1).await.unwrap_err();
+        pool.acquire().await.unwrap().raw("SELECT 1").await.unwrap();
         standby.relay.dials() >= dials + 3
     })
     .await;
@@ -164,11 +158,7 @@ pub async fn raw_access_to_replicas_is_soon_quick_and_still_finds_a_primary<S: S
     assert_eq!(pool.stats().totals.closed.retired, 0);
 
     primary.relay.listen();
-    eventually("a write succeeds", async || {
-        Way::Raw.write(&pool, 1).await.is_ok()
-    })
-    .await;
-    assert_eq!(primary.stored().await, [1]);
+    second_write_succeeds(&pool, Way::Raw, &primary).await;
 }
 
 pub async fn failed_searches_of_long_ago_do_not_count_against_raw_writers<S: ServerSubject>() {

@@ -1,6 +1,8 @@
 //! The simulated world: turmoil hosts for the servers and the applications, and the loop that
 //! steps them through a scenario's faults.
 
+#[cfg(all(test, feature = "real"))]
+mod conformance;
 mod mysql;
 mod panics;
 mod postgres;

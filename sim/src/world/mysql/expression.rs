@@ -4,6 +4,9 @@ use super::sql::{MAX_PACKET, unknown};
 use crate::scenario::Flavour;
 use crate::world::session::Session;
 
+/// When the model's clock showed zero, in seconds since 1970.
+const EPOCH: u64 = 1_700_000_000;
+
 /// Splits at each `separator` that is outside brackets and quotes.
 pub(super) fn split_outside(text: &str, separator: char) -> impl Iterator<Item = &str> {
     let (mut depth, mut quoted) = (0, false);
@@ -56,13 +59,15 @@ pub(super) fn evaluate(session: &Session, expression: &str) -> Option<String> {
         | "@@global.innodb_read_only"
         | "@@tx_read_only"
         | "@@transaction_read_only"
-        | "@@max_statement_time"
         | "@@thread_handling <> 'one-thread-per-connection'" => 0,
         "@@port" => 3306,
-        "UUID_SHORT() >> 24 & 4294967295" => server.second,
-        "UNIX_TIMESTAMP()" => session.second(),
+        "UUID_SHORT() >> 24 & 4294967295" => EPOCH + server.second,
+        "UNIX_TIMESTAMP()" => EPOCH + session.second(),
         // Servers behind a balancer are often alike in all but this.
-        "SUBSTRING(UUID(), 20, 4)" => 2 * server.second + u64::from(server.is_twin),
+        "SUBSTRING(UUID(), 20, 4)" => {
+            let drawn = 2 * server.second + u64::from(server.is_twin);
+            return Some(format!("{drawn:04x}"));
+        }
         "@@hostname" | "@@server_uuid" => server.index as u64,
         _ => return text(expression, is_mariadb).map(Into::into),
     };
@@ -80,6 +85,7 @@ fn text(expression: &str, is_mariadb: bool) -> Option<&'static str> {
         "@@character_set_client" | "@@character_set_results" => "utf8mb4",
         "@@collation_connection" | "@@collation_database" => "utf8mb4_general_ci",
         "@@completion_type" => "NO_CHAIN",
+        "@@max_statement_time" => "0.000000",
         "@@sql_mode" => "STRICT_TRANS_TABLES",
         "@@time_zone" => "SYSTEM",
         "@@global.init_connect" => "",

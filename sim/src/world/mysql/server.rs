@@ -46,6 +46,7 @@ pub(in crate::world) async fn serve(session: Session) {
         unsent: BytesMut::new(),
         statements: BTreeMap::new(),
         last_statement: 0,
+        last_error: None,
     };
     // Otherwise it closes the socket without a word, and so does MariaDB for an idle session.
     if let Err(End::Died(Cause::Expired)) = server.converse().await
@@ -64,6 +65,16 @@ struct Server {
     unsent: BytesMut,
     statements: BTreeMap<u32, Prepared>,
     last_statement: u32,
+    /// What `SHOW WARNINGS` lists.
+    last_error: Option<Code>,
+}
+
+/// What the end of a reply says of its statement.
+#[derive(Clone, Copy, Default)]
+struct Remarks {
+    more_results: bool,
+    columns_changed: bool,
+    warnings: u16,
 }
 
 #[derive(Clone, Copy)]
@@ -83,7 +94,7 @@ impl Server {
             let text = || String::from_utf8_lossy(&packet[1..]);
             match body.eat_u8() {
                 command if command == Command::COM_QUIT as u8 => return Ok(()),
-                command if command == Command::COM_PING as u8 => self.put_end(OK, 0, false),
+                command if command == Command::COM_PING as u8 => self.put_ok(),
                 command if command == Command::COM_QUERY as u8 => self.query(&text()),
                 command if command == Command::COM_STMT_PREPARE as u8 => self.prepare(&text()),
                 command if command == Command::COM_STMT_EXECUTE as u8 => self.execute(body).await?,
@@ -94,7 +105,8 @@ impl Server {
                     self.session.roll_back();
                     self.session.clear_tenant();
                     self.statements.clear();
-                    self.put_end(OK, 0, false);
+                    self.last_error = None;
+                    self.put_ok();
                 }
                 command => panic!("the simulated server does not know the command {command}"),
             }
@@ -135,7 +147,7 @@ impl Server {
             });
             return Err(End::Finished);
         }
-        self.put_end(OK, 0, false);
+        self.put_ok();
         Ok(())
     }
 
@@ -143,11 +155,23 @@ impl Server {
         if script.contains("CONNECTION_ID()") {
             self.session.keep();
         }
-        let statements = sql::split(script, self.session.flavour());
+        let flavour = self.session.flavour();
+        let statements = sql::split(script, flavour);
         for (index, statement) in statements.iter().enumerate() {
-            let reply = sql::run(&mut self.session, statement);
+            let diagnosis = sql::diagnose(statement, self.last_error, flavour);
+            // MariaDB keeps it until a statement reads a table.
+            if diagnosis.is_none() && (flavour == Flavour::Mysql || statement == sql::FORGET) {
+                self.last_error = None;
+            }
+            let reply = diagnosis.map_or_else(|| sql::run(&mut self.session, statement), Ok);
+            let is_deprecated = flavour == Flavour::Mysql && statement.contains("PROCESSLIST");
+            let remarks = Remarks {
+                more_results: index + 1 < statements.len(),
+                warnings: is_deprecated.into(),
+                ..Remarks::default()
+            };
             let failed = reply.is_err();
-            self.put_reply(reply, Format::Text, index + 1 < statements.len());
+            self.put_reply(reply, Format::Text, remarks);
             if failed {
                 break;
             }
@@ -174,7 +198,7 @@ impl Server {
     }
 
     async fn execute(&mut self, mut body: ParseBuf<'_>) -> Result<(), End> {
-        let Some(prepared) = self.statements.get(&body.eat_u32_le()).copied() else {
+        let Some(prepared) = self.statements.get_mut(&body.eat_u32_le()) else {
             self.put_error(sql::UNKNOWN_STATEMENT);
             return Ok(());
         };
@@ -190,22 +214,27 @@ impl Server {
         };
         let arguments: Option<Vec<_>> = kinds.chunks(2).map(argument).collect();
         let arguments = arguments.expect("the driver speaks the protocol");
+        let remarks = Remarks {
+            columns_changed: prepared.prepare_again(&self.session),
+            ..Remarks::default()
+        };
+        self.last_error = None;
         let reply = prepared.run(&mut self.session, &arguments).await?;
-        self.put_reply(reply, Format::Binary, false);
+        self.put_reply(reply, Format::Binary, remarks);
         Ok(())
     }
 
-    fn put_reply(&mut self, reply: Result<Reply, Code>, format: Format, more: bool) {
+    fn put_reply(&mut self, reply: Result<Reply, Code>, format: Format, remarks: Remarks) {
         match reply {
             Err(code) => self.put_error(code),
-            Ok(Reply::Done { affected }) => self.put_end(OK, affected, more),
+            Ok(Reply::Done { affected }) => self.put_end(OK, affected, remarks),
             Ok(Reply::Rows { columns, rows }) => {
                 let mut count = Vec::new();
                 count.put_lenenc_int(columns.len() as u64);
                 self.put_bytes(&count);
                 (columns.into_iter()).for_each(|kind| self.put(&Column::new(kind)));
                 rows.iter().for_each(|row| self.put_row(row, format));
-                self.put_end(END_OF_ROWS, 0, more);
+                self.put_end(END_OF_ROWS, 0, remarks);
             }
         }
     }
@@ -229,37 +258,39 @@ impl Server {
         self.put_bytes(&packet);
     }
 
+    fn put_ok(&mut self) {
+        self.put_end(OK, 0, Remarks::default());
+    }
+
     /// The packet that ends a reply, and carries the session's status.
-    fn put_end(&mut self, header: u8, affected: u64, more: bool) {
+    fn put_end(&mut self, header: u8, affected: u64, remarks: Remarks) {
         let mut status = StatusFlags::SERVER_STATUS_AUTOCOMMIT;
         status.set(
             StatusFlags::SERVER_STATUS_IN_TRANS,
             self.session.in_transaction(),
         );
-        status.set(StatusFlags::SERVER_MORE_RESULTS_EXISTS, more);
+        status.set(
+            StatusFlags::SERVER_MORE_RESULTS_EXISTS,
+            remarks.more_results,
+        );
+        status.set(
+            StatusFlags::SERVER_STATUS_METADATA_CHANGED,
+            remarks.columns_changed,
+        );
         let mut packet = vec![header];
         packet.put_lenenc_int(affected);
-        // No insert id, and no warnings.
+        // No insert id.
         packet.put_lenenc_int(0);
         packet.put_u16_le(status.bits());
-        packet.put_u16_le(0);
+        packet.put_u16_le(remarks.warnings);
         self.put_bytes(&packet);
     }
 
-    fn put_error(
-        &mut self,
-        Code {
-            number,
-            state,
-            text,
-        }: Code,
-    ) {
-        let state = Some(SqlState::new(*state));
-        self.put(&ErrPacket::Error(ServerError::new(
-            number,
-            state,
-            text.as_bytes(),
-        )));
+    fn put_error(&mut self, code: Code) {
+        self.last_error = Some(code);
+        let state = Some(SqlState::new(*code.state));
+        let error = ServerError::new(code.number, state, code.text.as_bytes());
+        self.put(&ErrPacket::Error(error));
     }
 
     fn put(&mut self, packet: &impl MySerialize) {

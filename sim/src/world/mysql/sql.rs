@@ -16,11 +16,13 @@ use crate::world::session::{End, Refused, Session, Sight};
 
 pub(super) const MAX_PACKET: usize = 16 << 20;
 
+pub(super) const FORGET: &str = "SELECT LAST_INSERT_ID(0) FROM (SELECT 1) AS forget";
+
 const NUMBER: ColumnType = ColumnType::MYSQL_TYPE_LONGLONG;
 const TEXT: ColumnType = ColumnType::MYSQL_TYPE_VAR_STRING;
 
 /// An error of the server's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Code {
     pub(super) number: u16,
     pub(super) state: &'static [u8; 5],
@@ -111,10 +113,7 @@ pub(super) fn run(session: &mut Session, sql: &str) -> Result<Reply, Code> {
         "ROLLBACK" => session.roll_back(),
         "DO 0" => {}
         _ if sql.starts_with("SET ") => keep_settings(session, sql),
-        "SHOW WARNINGS" | "SHOW ERRORS LIMIT 0" => return Ok(rows(3, [])),
-        "SHOW COUNT(*) ERRORS" | "SELECT LAST_INSERT_ID(0) FROM (SELECT 1) AS forget" => {
-            return Ok(rows(1, [vec![Some("0".into())]]));
-        }
+        FORGET => return Ok(rows(1, [vec![Some("0".into())]])),
         // Every table is transactional.
         _ if sql.contains("WHERE TRANSACTIONS = 'NO'") => {
             session.note_inquiry();
@@ -125,10 +124,28 @@ pub(super) fn run(session: &mut Session, sql: &str) -> Result<Reply, Code> {
     Ok(DONE)
 }
 
+/// Answers a statement that reads the last error, and so does not clear it.
+pub(super) fn diagnose(sql: &str, error: Option<Code>, flavour: Flavour) -> Option<Reply> {
+    let row = |level: &str, Code { number, text, .. }| {
+        [level.into(), number.to_string(), text.into()]
+            .map(Some)
+            .into()
+    };
+    let is_from_engine = |error: &Code| [DEADLOCK, LOCK_TIMEOUT].contains(error);
+    let cause = error.filter(|error| flavour == Flavour::Mariadb && is_from_engine(error));
+    Some(match sql {
+        "SHOW WARNINGS" => rows(3, error.into_iter().chain(cause).map(|it| row("Error", it))),
+        "SHOW COUNT(*) ERRORS" => rows(1, [vec![Some(error.iter().count().to_string())]]),
+        "SHOW ERRORS LIMIT 0" => rows(3, []),
+        _ => return None,
+    })
+}
+
 /// No caller changes a setting, so the pool can only assign each the value that it has.
 fn keep_settings(session: &Session, sql: &str) {
     for assignment in split_outside(&sql["SET ".len()..], ',') {
         let is_kept = match assignment.split_once(" = ") {
+            Some(("max_statement_time", value)) => value == "0",
             Some((name, value)) => {
                 evaluate(session, &format!("@@{name}")) == evaluate(session, value)
             }
@@ -218,6 +235,8 @@ fn refusal(refused: Refused) -> Code {
 pub(super) struct Prepared {
     sql: &'static str,
     pub(super) parameters: usize,
+    /// How many columns the client was last told of.
+    width: usize,
 }
 
 impl Prepared {
@@ -234,10 +253,19 @@ impl Prepared {
         let sql = known.into_iter().find(|sql| *sql == text.trim_end());
         let sql = sql.unwrap_or_else(|| unknown(text));
         let parameters = sql.matches('?').count();
-        session
-            .is_ready()
-            .then_some(Self { sql, parameters })
-            .ok_or(NOT_READY)
+        let mut prepared = Self {
+            sql,
+            parameters,
+            width: 0,
+        };
+        prepared.prepare_again(session);
+        session.is_ready().then_some(prepared).ok_or(NOT_READY)
+    }
+
+    /// Says whether a migration has changed its columns since the last time.
+    pub(super) fn prepare_again(&mut self, session: &Session) -> bool {
+        let width = self.columns(session).len();
+        std::mem::replace(&mut self.width, width) != width
     }
 
     /// After a migration the server prepares a statement again by itself, so these may change.
@@ -294,9 +322,11 @@ impl Prepared {
         if outcome == Err(Refused::Deadlock) {
             session.roll_back();
         }
+        // MariaDB counts all of a procedure's statements, and Oracle's server only the last.
+        let counts_insert = self.sql == CALL_BEGINS && session.flavour() == Flavour::Mariadb;
         Ok(outcome.map_err(refusal).map(|row| match row {
             None => Reply::Done {
-                affected: query.affected(),
+                affected: query.affected() + u64::from(counts_insert),
             },
             Some(row) => {
                 let mut values = vec![

@@ -12,7 +12,8 @@ use pgwire::messages::extendedquery::{
     BindComplete, CloseComplete, ParseComplete, TARGET_TYPE_BYTE_STATEMENT,
 };
 use pgwire::messages::response::{
-    CommandComplete, EmptyQueryResponse, ErrorResponse, ReadyForQuery, TransactionStatus,
+    CommandComplete, EmptyQueryResponse, ErrorResponse, NoticeResponse, ReadyForQuery,
+    TransactionStatus,
 };
 use pgwire::messages::startup::{Authentication, BackendKeyData, ParameterStatus, SecretKey};
 use pgwire::messages::{
@@ -38,6 +39,7 @@ pub(in crate::world) async fn serve(session: Session) {
         portal: None,
         skipping: false,
         aborted: false,
+        reported_read_only: None,
     };
     match server.converse().await {
         Err(End::Died(Cause::Shutdown | Cause::Killed)) => {
@@ -72,6 +74,7 @@ struct Server {
     skipping: bool,
     /// A statement has failed in the open transaction.
     aborted: bool,
+    reported_read_only: Option<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -126,16 +129,7 @@ impl Server {
             return Err(End::Finished);
         }
         self.put(Authentication::Ok);
-        let read_only = if self.session.is_read_only() {
-            "on"
-        } else {
-            "off"
-        };
-        for (name, value) in [
-            ("server_version", "15.0"),
-            ("in_hot_standby", "off"),
-            ("default_transaction_read_only", read_only),
-        ] {
+        for (name, value) in [("server_version", "15.0"), ("in_hot_standby", "off")] {
             self.put(ParameterStatus::new(name.into(), value.into()));
         }
         let SessionKey { id, connection } = self.session.key();
@@ -168,9 +162,11 @@ impl Server {
     async fn extended_query(&mut self, message: Frontend) -> Result<(), End> {
         match message {
             Frontend::Parse(parse) => {
-                self.statements
-                    .insert(parse.name, Plan::of(&parse.query, &self.session));
-                self.put(ParseComplete::new());
+                let plan = Plan::of(&parse.query, &self.session);
+                if self.admit(&plan) {
+                    self.statements.insert(parse.name, plan);
+                    self.put(ParseComplete::new());
+                }
             }
             Frontend::Describe(describe) if describe.target_type == TARGET_TYPE_BYTE_STATEMENT => {
                 let plan = self.statements[&describe.name].clone();
@@ -182,7 +178,10 @@ impl Server {
             }
             Frontend::Bind(bind) => {
                 let plan = self.statements[&bind.statement_name].clone();
-                if plan.is_stale(&self.session) && !self.aborted {
+                if !self.admit(&plan) {
+                    return Ok(());
+                }
+                if plan.is_stale(&self.session) {
                     let message = "cached plan must not change result type";
                     self.fail(&SqlState::FEATURE_NOT_SUPPORTED, message);
                 } else {
@@ -209,15 +208,19 @@ impl Server {
         arguments: &[Option<Bytes>],
         format: Format,
     ) -> Result<(), End> {
+        if !self.admit(&plan) {
+            return Ok(());
+        }
         if self.aborted {
-            if !matches!(plan.operation, Operation::Commit | Operation::Rollback) {
-                self.fail(
-                    &SqlState::IN_FAILED_SQL_TRANSACTION,
-                    "the transaction is aborted",
-                );
-                return Ok(());
-            }
             (self.aborted, plan.operation) = (false, Operation::Rollback);
+        }
+        if plan.operation == Operation::Begin && self.session.in_transaction() {
+            let code = SqlState::ACTIVE_SQL_TRANSACTION;
+            self.put(NoticeResponse::new(fields(
+                "WARNING",
+                &code,
+                "already begun",
+            )));
         }
         if plan.operation == Operation::NoSuchSetting {
             self.fail(&SqlState::UNDEFINED_OBJECT, "no such setting");
@@ -225,7 +228,7 @@ impl Server {
         }
         match plan.run(&mut self.session, arguments).await? {
             Ok(rows) => {
-                if matches!(format, Format::Text) && !rows.is_empty() {
+                if matches!(format, Format::Text) && plan.columns().is_some() {
                     self.describe(&plan, format);
                 }
                 let tag = plan.tag(rows.len());
@@ -246,13 +249,23 @@ impl Server {
         Ok(())
     }
 
+    /// Fails any statement in an aborted transaction but one that ends it.
+    fn admit(&mut self, plan: &Plan) -> bool {
+        let is_admitted = !self.aborted || plan.ends_transaction();
+        if !is_admitted {
+            let code = SqlState::IN_FAILED_SQL_TRANSACTION;
+            self.fail(&code, "the transaction is aborted");
+        }
+        is_admitted
+    }
+
     fn describe(&mut self, plan: &Plan, format: Format) {
         let field = |kind: Type| {
             FieldDescription::new("?column?".into(), 0, 0, kind.oid(), -1, -1, format as i16)
         };
         match plan.columns() {
-            columns if columns.is_empty() => self.put(NoData::new()),
-            columns => self.put(RowDescription::new(
+            None => self.put(NoData::new()),
+            Some(columns) => self.put(RowDescription::new(
                 columns.into_iter().map(field).collect(),
             )),
         }
@@ -280,19 +293,17 @@ impl Server {
     }
 
     fn complain(&mut self, severity: &str, code: &SqlState, message: &str) {
-        let fields = [
-            (b'S', severity),
-            (b'V', severity),
-            (b'C', code.code()),
-            (b'M', message),
-        ];
-        self.put(ErrorResponse::new(
-            fields.map(|(tag, text)| (tag, text.to_owned())).into(),
-        ));
+        self.put(ErrorResponse::new(fields(severity, code, message)));
     }
 
     async fn ready(&mut self) {
         self.skipping = false;
+        let is_read_only = self.session.is_read_only();
+        if self.reported_read_only.replace(is_read_only) != Some(is_read_only) {
+            let name = "default_transaction_read_only";
+            let value = if is_read_only { "on" } else { "off" };
+            self.put(ParameterStatus::new(name.into(), value.into()));
+        }
         self.put(ReadyForQuery::new(match self.session.in_transaction() {
             true if self.aborted => TransactionStatus::Error,
             true => TransactionStatus::Transaction,
@@ -320,4 +331,14 @@ impl Server {
     async fn flush(&mut self) {
         self.session.send(&self.unsent.split()).await;
     }
+}
+
+fn fields(severity: &str, code: &SqlState, message: &str) -> Vec<(u8, String)> {
+    let fields = [
+        (b'S', severity),
+        (b'V', severity),
+        (b'C', code.code()),
+        (b'M', message),
+    ];
+    fields.map(|(tag, text)| (tag, text.to_owned())).into()
 }

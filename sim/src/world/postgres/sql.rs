@@ -11,6 +11,10 @@ use crate::workload::Query;
 use crate::workload::postgres::{INSERT, LOCK, SELECT, SET_TENANT};
 use crate::world::session::{End, Refused, Session, SessionKey, Sight};
 
+/// Added to the model's start times, which only count dials, to make microseconds since 1970.
+const EPOCH: usize = 1_700_000_000_000_000;
+const MAX_CONNECTIONS: usize = 100_000;
+
 /// What a statement does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Operation {
@@ -24,8 +28,11 @@ pub(super) enum Operation {
     ResetAll,
     /// It changes nothing that the model has.
     Nothing,
-    Survey,
+    Survey {
+        with_id: bool,
+    },
     ProcessId,
+    SetMark,
     ReadMark,
     Identify,
     AfterReset,
@@ -48,9 +55,13 @@ const PHRASES: &[(&str, Operation)] = &[
     ("pg_stat_activity", Operation::Look),
     ("pg_stat_get_activity", Operation::Identify),
     ("pg_advisory_unlock_all", Operation::AfterReset),
-    ("idle_session_timeout", Operation::Survey),
+    (
+        "idle_session_timeout', true), pg_catalog.pg_backend_pid",
+        Operation::Survey { with_id: true },
+    ),
+    ("idle_session_timeout", Operation::Survey { with_id: false }),
     ("pg_backend_pid", Operation::ProcessId),
-    ("set_config('millpond", Operation::Nothing),
+    ("set_config('millpond", Operation::SetMark),
     ("set_config('role'", Operation::Nothing),
     ("current_setting('millpond", Operation::ReadMark),
     ("SHOW millpond", Operation::ReadMark),
@@ -99,13 +110,12 @@ impl Plan {
             parameters: (1..).take_while(|n| sql.contains(&format!("${n}"))).count(),
             literals: words.filter_map(|word| word.parse().ok()).collect(),
             shape: session.shape(),
-            verb: sql
-                .rsplit("*/")
-                .next()
-                .and_then(|sql| sql.split_whitespace().next())
-                .unwrap_or_default()
-                .into(),
+            verb: verb(sql).into(),
         }
+    }
+
+    pub(super) fn ends_transaction(&self) -> bool {
+        matches!(self.operation, Operation::Commit | Operation::Rollback)
     }
 
     pub(super) fn is_stale(&self, session: &Session) -> bool {
@@ -130,16 +140,21 @@ impl Plan {
         }
     }
 
-    /// The types of its columns. Those of a simple query all travel as text.
-    pub(super) fn columns(&self) -> Vec<Type> {
-        match self.operation {
+    /// The types of its columns, if it returns rows. Those of a simple query all travel as text.
+    pub(super) fn columns(&self) -> Option<Vec<Type>> {
+        Some(match self.operation {
+            Operation::SetTenant => Vec::new(),
             Operation::Select => [
                 vec![Type::INT8, Type::INT8, Type::TEXT],
                 vec![Type::INT8; self.shape],
             ]
             .concat(),
-            Operation::Survey => vec![Type::TEXT; 3],
-            Operation::ProcessId | Operation::ReadMark | Operation::ProxySettings => {
+            Operation::Survey { with_id } => vec![Type::TEXT; 2 + usize::from(with_id)],
+            Operation::ProcessId
+            | Operation::EndSession
+            | Operation::SetMark
+            | Operation::ReadMark
+            | Operation::ProxySettings => {
                 vec![Type::TEXT]
             }
             Operation::Identify => vec![Type::TEXT; 4],
@@ -154,8 +169,8 @@ impl Plan {
                     Type::VOID,
                 ]
             }
-            _ => Vec::new(),
-        }
+            _ => return None,
+        })
     }
 
     pub(super) async fn run(
@@ -199,27 +214,24 @@ impl Plan {
                     .chain((0..self.shape).map(|_| Value::Null))
                     .collect()
             });
-            values.into_iter().collect()
+            let empty = (self.operation == Operation::SetTenant).then(Vec::new);
+            values.or(empty).into_iter().collect()
         }))
     }
 
     fn run_for_pool(&self, session: &mut Session, nonce: impl Fn() -> i64) -> Vec<Vec<Value>> {
         let me = session.key();
-        if self.operation == Operation::Survey {
-            session.keep();
-        }
         match self.operation {
-            Operation::Survey => return vec![row(survey(session), [number(me.id as usize)])],
+            Operation::Survey { with_id } => {
+                session.keep();
+                let id = with_id.then(|| number(me.id as usize));
+                return vec![survey(session).into_iter().chain(id).collect()];
+            }
+            Operation::SetMark => return vec![vec![Value::Text("open".into())]],
             Operation::AfterReset => {
-                return vec![row(
-                    survey(session),
-                    [
-                        Value::Number(nonce()),
-                        Value::Null,
-                        Value::Null,
-                        Value::Null,
-                    ],
-                )];
+                let empty = || Value::Text(String::new());
+                let rest = [Value::Number(nonce()), empty(), empty(), empty()];
+                return vec![row(survey(session), rest)];
             }
             Operation::ProcessId => return vec![vec![number(me.id as usize)]],
             Operation::ProxySettings => {
@@ -231,15 +243,20 @@ impl Plan {
                 return vec![vec![Value::Text(mark.into())]];
             }
             Operation::Identify => {
-                return vec![row(server(session), [number(me.connection), Value::Null])];
+                let rest = [time(me.connection), number(MAX_CONNECTIONS)];
+                return vec![row(server(session), rest)];
             }
             Operation::Look => return self.look(session),
             Operation::EndSession => {
-                let (id, connection) = (self.literals[0], self.literals[self.literals.len() - 1]);
-                session.kill(SessionKey {
+                let (id, started) = (self.literals[0], self.literals[self.literals.len() - 1]);
+                let other = SessionKey {
                     id: id as _,
-                    connection: connection as _,
-                });
+                    connection: started as usize - EPOCH,
+                };
+                let exists = session.find(other.id) == other;
+                if session.kill(other) != Sight::Hidden && exists {
+                    return vec![vec![Value::Text("t".into())]];
+                }
             }
             Operation::Begin => session.begin(),
             Operation::Rollback => session.roll_back(),
@@ -251,12 +268,12 @@ impl Plan {
 
     fn look(&self, session: &Session) -> Vec<Vec<Value>> {
         let sessions = self.literals.iter().filter_map(|&id| {
-            let started = number(session.find(id as _).connection);
+            let started = || time(session.find(id as _).connection);
             let columns = match session.look(id as _) {
                 Sight::Absent => return None,
                 Sight::Hidden => [Value::Number(id), Value::Null, Value::Null],
-                Sight::Idle => [Value::Number(id), started, Value::Text("t".into())],
-                Sight::Running => [Value::Number(id), started, Value::Text("f".into())],
+                Sight::Idle => [Value::Number(id), started(), Value::Text("t".into())],
+                Sight::Running => [Value::Number(id), started(), Value::Text("f".into())],
             };
             Some(row(server(session), columns))
         });
@@ -276,11 +293,20 @@ fn survey(session: &Session) -> [Value; 2] {
 /// When the server started, and where it listens.
 fn server(session: &Session) -> [Value; 2] {
     let server = session.identity();
-    [
-        server.started,
-        2 * server.index + usize::from(server.is_twin),
-    ]
-    .map(number)
+    let address = format!("10.0.{}.{}", u8::from(server.is_twin), server.index);
+    [time(server.started), Value::Text(address)]
+}
+
+fn time(dials: usize) -> Value {
+    number(EPOCH + dials)
+}
+
+fn verb(sql: &str) -> &str {
+    match sql.rsplit("*/").next().unwrap_or_default().trim() {
+        "CLOSE ALL" => "CLOSE CURSOR ALL",
+        sql if sql.starts_with("DISCARD ") => sql,
+        sql => sql.split_whitespace().next().unwrap_or_default(),
+    }
 }
 
 fn row<const N: usize>(head: [Value; 2], tail: [Value; N]) -> Vec<Value> {

@@ -339,7 +339,8 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
         let id = self.queue.join(request, place, waker.take());
         if request.patience != Patience::OwnTimer {
-            self.wake_by(place.arrived + self.policy.acquire_timeout);
+            // That sweep looks for hung jobs, and books the caller's deadline.
+            self.wake_by(place.arrived + self.policy.acquire_timeout.part(2));
         }
         self.queued(id)
     }

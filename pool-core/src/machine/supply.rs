@@ -165,26 +165,6 @@ impl<C: Send + 'static, W> Machine<C, W> {
         }
     }
 
-    /// A caller has timed out. If dials that hung all that time fill the pool, this frees the slot
-    /// of the newest. The oldest goes on, since the server may only be slow.
-    pub(super) fn give_up_a_dial(&mut self) {
-        let dials = self
-            .slots
-            .ids()
-            .filter_map(|slot| match self.slots.state(slot) {
-                State::Opening(dial) => Some((dial.began, slot)),
-                _ => None,
-            });
-        if self.slots.occupied() >= self.policy.max_size
-            && self.slots.count(Phase::Opening) > 1
-            && let Some((began, slot)) = dials.max()
-            && self.slots.is_overdue(slot)
-            && began + self.policy.acquire_timeout <= self.now
-        {
-            self.order(Order::Abort(slot));
-        }
-    }
-
     fn start_dial(&mut self) {
         // This dial begins a new demand, which must earn its own window.
         if self.slots.count(Phase::Opening) == 0 && self.queue.len() <= 1 {

@@ -2,7 +2,7 @@
 
 use super::slots::State;
 use super::warnings::Reading;
-use super::{Event, Machine, PULSE, SlotId, Span, Time};
+use super::{Event, Machine, Order, PULSE, SlotId, Span, Time};
 use crate::stats::{CloseReason, Phase};
 
 /// A dial this long after the last death is growth, unless an outage lies between.
@@ -16,6 +16,7 @@ impl<C: Send + 'static, W> Machine<C, W> {
         for slot in self.slots.ids() {
             self.watch(slot);
         }
+        self.give_up_a_hung_job();
         self.reap_idle();
         self.reconsider_idle();
         // Left standing, the guess would make each silent drop take longer to notice than the last.
@@ -46,8 +47,33 @@ impl<C: Send + 'static, W> Machine<C, W> {
             let census = census.get_or_insert_with(|| self.recent_census()).clone();
             self.time_out(id, census);
         }
-        if census.is_some() {
-            self.give_up_a_dial();
+    }
+
+    /// Frees a slot of a full pool from a job that hangs, while its callers still have time.
+    fn give_up_a_hung_job(&mut self) {
+        if self.queue.len() == 0 || self.slots.occupied() < self.policy.max_size {
+            return;
+        }
+        let (mut resets, mut dials) = (Vec::new(), Vec::new());
+        for slot in self.slots.ids() {
+            match self.slots.state(slot) {
+                // A hook has its whole `connect_timeout`.
+                State::Resetting(errand) if !self.policy.after_return => {
+                    resets.push((errand.began, slot));
+                }
+                State::Opening(dial) => dials.push((dial.began, slot)),
+                _ => {}
+            }
+        }
+        // The oldest dial goes on, since the server may only be slow.
+        let newest_dial = dials
+            .iter()
+            .max()
+            .filter(|&&(_, slot)| dials.len() > 1 && self.slots.is_overdue(slot));
+        if let Some(&(began, slot)) = resets.iter().chain(newest_dial).min()
+            && self.is_past(began + self.policy.acquire_timeout.part(2))
+        {
+            self.order(Order::Abort(slot));
         }
     }
 

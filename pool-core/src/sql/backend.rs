@@ -21,7 +21,7 @@ use crate::{Backend, Context, Error, ErrorKind, Inspection, Reset, ServerLimits,
 /// The MySQL driver reads nothing while idle, so it cannot see a close.
 const MYSQL_TRUST_WINDOW: Duration = Duration::from_millis(25);
 /// How long an abandoned call may go on, besides a few round trips.
-const GRACE: Duration = Duration::from_millis(150);
+pub(super) const GRACE: Duration = Duration::from_millis(150);
 /// How long a slot is kept for a session that is being stopped. The stopping goes on after that.
 const STOP_WAIT: Duration = Duration::from_secs(1);
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::backend::GRACE;
 use super::rules::Place;
 use super::session::{Line, Traces};
 use super::{Command, Driver, Outcome, Request, Session, SqlBackend};
@@ -204,7 +205,12 @@ impl<D: Driver> Session<D> {
     async fn forget(&self, began: Option<Instant>, limit: Duration) -> Outcome<(), D> {
         let waited = began.map_or(Duration::ZERO, |began| self.context.now() - began);
         // A limit of next to nothing must still get an idle connection.
-        let left = limit.max(self.shared.grace()).saturating_sub(waited);
+        let allowed = if limit < GRACE {
+            self.shared.grace()
+        } else {
+            limit
+        };
+        let left = allowed.saturating_sub(waited);
         let mut state = self.state.lock().await;
         let Ok(forgotten) = self
             .context

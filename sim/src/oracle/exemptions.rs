@@ -40,8 +40,10 @@ impl Exemption {
     pub(super) fn excuses(self, view: &View<'_>, calm: &Calm, failure: &Request) -> bool {
         let (healed, limit) = (calm.span.start, view.longest_dial() + view.slack());
         let is_hung = |c: &&&Connection| {
-            let is_unopened = c.opened.is_none_or(|at| at > failure.began);
-            c.errand.is_none() && c.dialled < healed && is_unopened && c.is_open_at(failure.began)
+            // A dial goes on after its login.
+            let is_unused = c.errand.is_none() && c.statements.is_empty();
+            let is_cut = c.death.is_some() || c.opened.is_none_or(|at| at > failure.began);
+            is_unused && is_cut && c.dialled <= healed && c.is_open_at(failure.began)
         };
         let mut faults = view.faults_during(failure.began.saturating_sub(limit), healed);
         self == Self::HungSlot

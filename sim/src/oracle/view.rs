@@ -69,7 +69,14 @@ impl<'a> View<'a> {
         let faults = self.records.faults.iter();
         let mut troubles: Vec<_> = faults
             .filter(|span| span.fault.hits(self.host) && !span.fault.kind.is_deliberate())
-            .map(|span| (span.began, span.healed))
+            // A hook goes by its host's clock, which is finer than the tick that spans are noted at.
+            .map(|span| match span.fault.hook {
+                Some(_) => (
+                    span.fault.at.min(span.began),
+                    span.fault.until().max(span.healed),
+                ),
+                None => (span.began, span.healed),
+            })
             .collect();
         // The pool may not touch a lent connection, so one that expires is its borrower's fault.
         troubles.extend(self.connections.iter().filter_map(|connection| {

@@ -154,7 +154,7 @@ fn life(connection: &Connection, run: &Run) -> Vec<(Option<Time>, Event)> {
         (_, _, None) => return vec![(dialled, Event::Unanswered)],
         (_, _, Some(opened)) => {
             let is_unused = connection.statements.is_empty() && connection.death.is_none();
-            let asked_its_role = opened + 2 * run.scenario.network.round_trip();
+            let asked_its_role = opened + 4 * run.scenario.network.round_trip();
             if run.scenario.servers() > 1 && is_unused && !connection.is_open_at(asked_its_role) {
                 return vec![(dialled, Event::PassedOver { server })];
             }

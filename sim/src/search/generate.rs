@@ -17,7 +17,9 @@ use crate::scenario::{
 /// The scenario of a seed: random settings, callers and faults, in one profile.
 pub fn generate(seed: u32) -> Scenario {
     let mut dice = Dice(ChaCha8Rng::seed_from_u64(seed.into()));
-    let stormy = dice.time(3_000, 12_000);
+    // Other callers and faults often mend what one fault has done, before anybody can meet it.
+    let is_sparse = dice.chance(0.3);
+    let stormy = dice.time(if is_sparse { 10_000 } else { 3_000 }, 12_000);
     let busy = stormy + dice.time(3_000, 8_000);
     // Upkeep shows only when callers have gone, and a long run is cheap only with long ticks.
     let (quiet, latency) = match dice.chance(0.2) {
@@ -30,15 +32,17 @@ pub fn generate(seed: u32) -> Scenario {
     // A pool fills in up to four rounds of dials, and one to MySQL takes eleven round trips.
     let filling = 44 * 2 * (latency + jitter);
     pool.acquire_timeout = pool.acquire_timeout.map(|limit| limit.max(filling));
+    if is_sparse && pool.validation.is_none() && dice.chance(0.6) {
+        (pool.min_size, pool.trust_window) = (pool.max_size, Some(Duration::from_secs(30)));
+    }
     let profile = dice.pick(Profile::VARIANTS);
 
-    let mut callers: Vec<_> = (0..dice.0.random_range(1..=4))
-        .map(|_| dice.callers(busy, profile))
-        .collect();
+    let groups = dice.0.random_range(if is_sparse { 0..=0 } else { 1..=4 });
+    let mut callers: Vec<_> = (0..groups).map(|_| dice.callers(busy, profile)).collect();
     // Somebody has to be there after the last fault to see the recovery.
     callers.push(Callers {
         every: Some(dice.pick_time(&[100, 300, 700, 1_500])),
-        from: dice.pick(&[Duration::ZERO, stormy]),
+        from: stormy * u32::from(is_sparse || dice.chance(0.5)),
         until: Some(busy),
         ..Callers::once(dice.pick(&[Action::Query, Action::Write, Action::Lease]))
     });
@@ -46,7 +50,12 @@ pub fn generate(seed: u32) -> Scenario {
     // A few kinds for each seed, so that rare pairs meet again and again.
     let possible = of_profile(FaultKind::VARIANTS, profile, FaultKind::profile);
     let kinds: Vec<_> = (0..3).map(|_| dice.pick(&possible)).collect();
-    let mut faults: Vec<_> = (0..dice.pick(&[0, 1, 1, 2, 2, 3, 4, 6]))
+    let count = dice.pick(if is_sparse {
+        &[1, 2]
+    } else {
+        &[0, 1, 1, 2, 2, 3, 4, 6]
+    });
+    let mut faults: Vec<_> = (0..count)
         .map(|_| {
             let kind = dice.pick(&kinds);
             dice.fault(kind, stormy, hosts)
@@ -54,7 +63,7 @@ pub fn generate(seed: u32) -> Scenario {
         .collect();
     faults.sort_by_key(|fault| fault.at);
 
-    callers.extend(faults.iter().filter_map(|fault| dice.witness(fault)));
+    callers.extend(faults.iter().flat_map(|fault| dice.witnesses(fault)));
 
     let has = |kind| faults.iter().any(|fault| fault.kind == kind);
     let cluster = has(FaultKind::NotReady) && !has(FaultKind::Failover) && dice.chance(0.5);
@@ -164,26 +173,49 @@ impl Dice {
         callers
     }
 
-    /// A caller that is sure to meet a fault which most would pass unharmed.
-    fn witness(&mut self, fault: &Fault) -> Option<Callers> {
-        use Action::{KeepDead, Lease, Query, Read, Transaction, Write};
-        let (actions, takes, bytes): (&[_], _, _) = match fault.kind {
-            FaultKind::NarrowLink => (&[Write, Write, Transaction, Read], 0, 600_000),
-            FaultKind::HiddenSessions | FaultKind::Balancer => {
-                (&[Query, Lease, Transaction], 3_000, 0)
-            }
-            FaultKind::DropConnections | FaultKind::KillSessions | FaultKind::Crash => {
-                (&[KeepDead], 0, 0)
-            }
-            _ => return None,
+    /// Callers that are sure to meet a fault which most would pass unharmed.
+    fn witnesses(&mut self, fault: &Fault) -> Vec<Callers> {
+        use Action::*;
+        use FaultKind::*;
+        let millis = Duration::from_millis;
+        let first = |does| Callers {
+            from: fault.at,
+            ..Callers::once(does)
         };
-        let mut callers = Callers::once(self.pick(actions));
-        (callers.from, callers.takes, callers.bytes) =
-            (fault.at, Duration::from_millis(takes), bytes);
-        if callers.does.holds() {
-            callers.holds = self.pick_time(&[0, 600, 3_000]);
+        let witnesses = match fault.kind {
+            NarrowLink => vec![Callers {
+                bytes: 600_000,
+                ..first(self.pick(&[Write, Write, Transaction, Read]))
+            }],
+            HiddenSessions | Balancer => vec![Callers {
+                takes: millis(3_000),
+                ..first(self.pick(&[Query, Lease, Transaction]))
+            }],
+            CommitError | PoolerPause => vec![first(self.pick(&[Write, Transaction]))],
+            Failover => vec![Callers {
+                every: Some(millis(10)),
+                until: Some(fault.at + millis(1_000)),
+                ..first(RawBegin)
+            }],
+            // The second comes while the first keeps its dead lease, or still awaits a reply.
+            DropConnections | KillSessions | Crash | PowerLoss | Restart => vec![
+                Callers {
+                    from: fault.until(),
+                    holds: self.pick_time(&[0, 600, 3_000, 3_000]),
+                    ..Callers::once(KeepDead)
+                },
+                Callers {
+                    from: fault.until() + self.pick_time(&[400, 1_200, 1_200]),
+                    ..Callers::once(Lease)
+                },
+            ],
+            _ => Vec::new(),
+        };
+        if self.chance(0.8) {
+            witnesses
+        } else {
+            Vec::new()
         }
-        self.chance(0.7).then_some(callers)
     }
 
     fn fault(&mut self, kind: FaultKind, end: Duration, hosts: usize) -> Fault {

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use millpond_core::{Config, Settings};
+use millpond_core::{Config, Settings, Validation};
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -123,7 +123,12 @@ async fn audit<D: Database>(database: &D, host: &Host) -> Audit {
     sleep(Duration::from_secs(1) + delays.max().unwrap_or_default()).await;
 
     // The first try may meet a dead connection, as a first request may.
-    for _ in 0..2 {
+    // Without checks, so may the second: one that expired while the first held it.
+    let is_unchecked = matches!(
+        host.config.validation,
+        Validation::Never | Validation::Every(_)
+    );
+    for _ in 0..2 + usize::from(is_unchecked) {
         let errors;
         (audit.held, errors) = hold_every_connection(database, host).await;
         audit.error = errors.first().cloned().unwrap_or_default();

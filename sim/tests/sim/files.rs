@@ -1,7 +1,7 @@
 use std::fs;
 use std::time::Duration;
 
-use millpond_sim::scenario::{Direction, Scenario};
+use millpond_sim::scenario::{Action, Direction, Scenario};
 
 const FORMAT_1: &str = include_str!("format-1.toml");
 
@@ -17,6 +17,14 @@ fn a_file_of_format_1_opens() {
     assert_eq!(scenario.callers[0].holds, Duration::from_millis(40));
     assert_eq!(scenario.faults[0].blocks, Some(Direction::Replies));
     assert_eq!(Scenario::parse(&scenario.to_toml()).unwrap(), scenario);
+}
+
+#[test]
+fn an_action_reads_in_any_letter_case() {
+    for does in ["write", "WRITE", "Write"] {
+        let scenario = Scenario::parse(&format!("duration = '1s'\n[[callers]]\ndoes = '{does}'"));
+        assert_eq!(scenario.unwrap().callers[0].does, Action::Write);
+    }
 }
 
 #[test]
@@ -113,6 +121,16 @@ fn a_mistake_is_told_with_its_line_and_its_key() {
             &format!("{fault}kind = 'drop_connections'\nhost = 2"),
             5,
             "`host` must be from 1 to 1",
+        ),
+        (
+            &format!("{fault}kind = 'not_ready'\nlasts = '1s'"),
+            4,
+            "add `profile = \"mysql\"`",
+        ),
+        (
+            "[[callers]]\ndoes = 'write'\nbytes = 9000000",
+            4,
+            "`bytes` must be from 0 to 8000000",
         ),
         (
             "[expect]\nviolations = ['speed']",

@@ -32,6 +32,11 @@ const FORGERIES: &[Forgery] = &[
     (Rule::NeedlessFailure, "slow_query", |r| {
         first(r, Action::Query, 5).outcome = Outcome::Busy
     }),
+    (Rule::HealthyCall, "hidden_sessions", |r| {
+        let hidden = r.faults[0].began;
+        let request = r.requests.iter_mut().find(|r| r.ended > hidden);
+        request.unwrap().outcome = Outcome::Disconnected;
+    }),
     (Rule::LentDead, "restart_at_rest", |r| {
         first(r, Action::Write, 9).outcome = Outcome::Disconnected
     }),

@@ -14,6 +14,8 @@ fn verdicts_match_the_simulation(server: Profile) {
         "wait_timeout",
         "frozen_client",
         "control_no_validation",
+        "deadlocks",
+        "migration",
     ];
     thread::scope(|scope| {
         for name in names {

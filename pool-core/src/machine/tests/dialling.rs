@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::rig::{Rig, sized};
+use crate::Condition;
 use crate::ErrorKind::{Rejected, Unavailable};
 use crate::machine::dialling::Dialling;
 use crate::machine::{Answer, Machine, Refusal, Span, Time};
@@ -88,19 +89,32 @@ fn a_silent_probe_is_joined_after_a_second_and_no_sooner() {
 }
 
 #[test]
-fn a_caller_that_times_out_frees_the_newest_hung_dial_but_never_the_only_one() {
+fn a_full_pool_gives_up_its_newest_hung_dial_but_never_its_only_one() {
     for (max_size, aborted) in [(1, &[][..]), (2, &[1]), (10, &[])] {
         let mut settings = sized(0, max_size);
-        settings.acquire_timeout = Some(Duration::from_millis(1_500));
+        settings.acquire_timeout = Some(Duration::from_secs(4));
         let mut rig = Rig::cold(settings, None);
         rig.queue();
-        rig.pass(1_500);
-        // The second dial is still younger than that caller.
+        // The second dial begins after one second.
+        rig.pass(2_999);
         assert_eq!(rig.aborted, []);
-        rig.queue();
-        rig.pass(1_500);
+        rig.pass(1);
         assert_eq!(rig.aborted, aborted, "with max_size {max_size}");
     }
+}
+
+#[test]
+fn a_full_pool_gives_up_a_hung_reset_while_its_caller_has_time() {
+    let mut settings = sized(1, 1);
+    settings.acquire_timeout = Some(Duration::from_secs(1));
+    let mut rig = Rig::warm(settings);
+    let loan = rig.borrow();
+    rig.give_back(loan, Condition::Dirty);
+    rig.queue();
+    rig.pass(499);
+    assert_eq!(rig.aborted, []);
+    rig.pass(1);
+    assert_eq!(rig.aborted, [0]);
 }
 
 #[test]

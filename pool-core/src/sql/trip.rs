@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::convoy::Cost;
+use super::rules::Place;
 use super::session::Line;
 use super::watch::{Interruption, watch};
 use super::{Driver, Fault, Outcome, Reply, Request, SqlBackend};
@@ -35,6 +36,12 @@ struct Wire {
     broken: Option<Line>,
 }
 
+impl Wire {
+    fn is_unused(&self) -> bool {
+        self.sent == 0 && self.broken.is_none()
+    }
+}
+
 impl<D: Driver> Trip<D> {
     pub(super) fn start(mut session: Lease<SqlBackend<D>>) -> Option<Self> {
         let (parts, backend, _) = Lease::parts(&mut session);
@@ -53,10 +60,13 @@ impl<D: Driver> Trip<D> {
         cost: &Cost,
         departed: Instant,
     ) -> Option<Outcome<R::Output, D>> {
-        let (statement, verdict) = {
+        let cached = {
             let _turn = self.wire.lock();
             let mut state = self.session.state.try_lock().ok()?;
-            state.cache.get(request.sql())?
+            state.cache.get(request.sql())
+        };
+        let Some((statement, verdict)) = cached else {
+            return Box::pin(self.run_alone(request)).await;
         };
         let mut send = pin!(request.send(&self.session.connection, verdict, Some(&statement)));
         let (place, at_once) = poll_fn(|cx| {
@@ -100,6 +110,18 @@ impl<D: Driver> Trip<D> {
         self.land(place, reply, now)
     }
 
+    /// On a connection that lacks its statement, the last member keeps its turn and prepares that.
+    async fn run_alone<R: Request<D>>(
+        self: Arc<Self>,
+        request: &R,
+    ) -> Option<Outcome<R::Output, D>> {
+        let trip = Arc::into_inner(self).filter(|trip| trip.wire.lock().is_unused())?;
+        match trip.session.call(request, Place::Read).await {
+            Err(refusal) if refusal.repeatable => None,
+            outcome => Some(outcome.map_err(|refusal| refusal.error)),
+        }
+    }
+
     /// As [`watch`], with `call_timeout` counted from the departure.
     async fn watch<F: Future>(
         &self,
@@ -137,6 +159,9 @@ impl<D: Driver> Drop for Trip<D> {
         let wire = self.wire.get_mut();
         let abandoned = wire.answered < wire.sent;
         D::set_shared(&self.session.connection, false);
+        if wire.is_unused() {
+            return;
+        }
         if abandoned {
             self.session.context.suspect_all();
         }

@@ -123,12 +123,7 @@ async fn audit<D: Database>(database: &D, host: &Host) -> Audit {
     sleep(Duration::from_secs(1) + delays.max().unwrap_or_default()).await;
 
     // The first try may meet a dead connection, as a first request may.
-    // Without checks, so may the second: one that expired while the first held it.
-    let is_unchecked = matches!(
-        host.config.validation,
-        Validation::Never | Validation::Every(_)
-    );
-    for _ in 0..2 + usize::from(is_unchecked) {
+    for _ in 0..2 {
         let errors;
         (audit.held, errors) = hold_every_connection(database, host).await;
         audit.error = errors.first().cloned().unwrap_or_default();
@@ -149,19 +144,30 @@ async fn audit<D: Database>(database: &D, host: &Host) -> Audit {
 async fn hold_every_connection<D: Database>(database: &D, host: &Host) -> (usize, Vec<String>) {
     let request = host.begin_request(&Callers::once(Action::Lease), true);
     let (_, size) = host.scenario.sizes(&host.config).pop().unwrap_or_default();
+    // Such a pool lends again what has expired while the first try held it.
+    let is_unchecked = matches!(
+        host.config.validation,
+        Validation::Never | Validation::Every(_)
+    );
     let take = async || {
         let began = host.clock.now();
-        let mut lease = loop {
-            match database.acquire().await {
-                Ok(lease) => break lease,
+        loop {
+            let (failure, may_retry) = match database.acquire().await {
                 // The settings may be too impatient for so many at once.
-                Err(_) if host.clock.now() < began + PATIENCE => sleep(PATIENCE / 100).await,
-                Err(failure) => return Err(failure),
+                Err(failure) => (failure, true),
+                Ok(mut lease) => {
+                    match timeout(PATIENCE, probe::<D>(host, &mut lease, request)).await {
+                        Ok(Ok(())) => return Ok(lease),
+                        Ok(Err(failure)) => (failure, is_unchecked),
+                        Err(_) => return Err(failure(Outcome::Hung, "a statement never ended")),
+                    }
+                }
+            };
+            if !may_retry || host.clock.now() >= began + PATIENCE {
+                return Err(failure);
             }
-        };
-        let probed = timeout(PATIENCE, probe::<D>(host, &mut lease, request)).await;
-        probed.unwrap_or_else(|_| Err(failure(Outcome::Hung, "a statement never ended")))?;
-        Ok(lease)
+            sleep(PATIENCE / 100).await;
+        }
     };
     let bounded = async || {
         let taken = timeout(host.config.acquire_timeout + 3 * PATIENCE, take()).await;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use millpond_testkit::{Fault as Traffic, Relay, Server};
+use millpond_testkit::{Fault as Traffic, Kind, Relay, Server};
 
 use crate::records::{Clock, FaultSpan, Time};
 use crate::scenario::{Fault, FaultKind, Scenario};
@@ -62,6 +62,12 @@ impl<'a> Director<'a> {
             FaultKind::Latency => self.set(fault, Traffic::Delay(2 * delay)),
             FaultKind::SlowHandshake => self.set_future(Traffic::SlowStart(delay)),
             FaultKind::SilentHandshake => self.set_future(Traffic::Swallow),
+            // Oracle's takes seconds to stop and answers pings meanwhile. The scenario's stops at once.
+            FaultKind::Restart if self.server.kind() == Kind::Mysql => {
+                self.set(fault, Traffic::Hold);
+                self.server.stop().await;
+                self.set(fault, Traffic::None);
+            }
             FaultKind::Restart => self.server.stop().await,
             FaultKind::Crash => self.server.kill().await,
             FaultKind::KillSessions => {

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::table::summary;
 use crate::Run;
 use crate::records::{Cause, Connection, Errand, Outcome, Refusal, Time};
-use crate::scenario::Action;
+use crate::scenario::{Action, Profile};
 
 /// A wait up to this long is not worth a word.
 const UNREMARKABLE: Duration = Duration::from_millis(500);
@@ -154,7 +154,11 @@ fn life(connection: &Connection, run: &Run) -> Vec<(Option<Time>, Event)> {
         (_, _, None) => return vec![(dialled, Event::Unanswered)],
         (_, _, Some(opened)) => {
             let is_unused = connection.statements.is_empty() && connection.death.is_none();
-            let asked_its_role = opened + 4 * run.scenario.network.round_trip();
+            let round_trips = match run.profile {
+                Profile::Postgres => 2,
+                Profile::Mysql => 4,
+            };
+            let asked_its_role = opened + round_trips * run.scenario.network.round_trip();
             if run.scenario.servers() > 1 && is_unused && !connection.is_open_at(asked_its_role) {
                 return vec![(dialled, Event::PassedOver { server })];
             }

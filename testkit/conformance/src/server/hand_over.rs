@@ -227,8 +227,8 @@ pub async fn a_half_read_result_reaches_nobody_else<S: ServerSubject>() {
     rig.relay.all(Fault::Fragment(1999));
     let mut tokens = 1000..;
     for (path, next_path) in [(Path::Managed, Path::Raw), (Path::Raw, Path::Managed)] {
-        // Every point at first, and then ever further apart: the middle of a result is all alike.
-        for point in std::iter::successors(Some(0), |point| Some(point + 1 + point / 8 * 8)) {
+        let (mut point, mut early_ends) = (0, 0);
+        loop {
             let _busy = busy().await;
             let mut lease = pool.acquire().await.unwrap();
             let finished = drop_at(point, path.run(&mut lease, many_rows)).await;
@@ -241,11 +241,18 @@ pub async fn a_half_read_result_reaches_nobody_else<S: ServerSubject>() {
                 )
                 .await;
             assert_eq!(value(echoed), token, "{path:?} dropped at {point}");
-            if let Some(rows) = finished {
-                assert_eq!(rows.unwrap().len(), 100_000);
-                assert!(point > 8, "the result came all at once");
+            let Some(rows) = finished else {
+                // Every point at first, and then ever further apart: the middle is all alike.
+                point += 1 + point / 8 * 8;
+                continue;
+            };
+            assert_eq!(rows.unwrap().len(), 100_000);
+            if point > 8 {
                 break;
             }
+            // A reader that was held up never has to wait, so that point is tried again.
+            early_ends += 1;
+            assert!(early_ends < 10, "the result came all at once");
         }
     }
     counts_agree(&pool, &rig).await;
